@@ -1,0 +1,1 @@
+"""What faces the user and outlives a worker."""

@@ -1,0 +1,1 @@
+"""Everything between a pipeline document and a graph launch. Knows no HTTP."""

@@ -1,0 +1,70 @@
+"""What goes into the compiler and what comes out, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    """One CUDA C++ translation unit."""
+
+    text: str
+    kernels: tuple[str, ...]
+    """The C++ names of the kernels wanted, such as `ns::reduce<float, 256>`."""
+    variables: tuple[str, ...] = ()
+    """The C++ names of the variables wanted."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    defines: Mapping[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()
+    file: str = "source.cu"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    size: int
+    spelling: str | None = None
+    """Its C++ type, such as `const float*`. PTX gives none, nor any of what follows."""
+    pointer: bool = False
+    const: bool = False
+    """Whether it points to const."""
+    dtype: str | None = None
+    """The NumPy name of the value, or of what it points to; `char` for plain char, which takes
+    either 8-bit type. None for void and for structs. A vector such as float4 has its lanes'."""
+    lanes: int = 1
+    alignment: int = 1
+    """What a pointer's address must be a multiple of."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    symbol: str
+    """The mangled name."""
+    parameters: tuple[Parameter, ...]
+    static_shared: int = 0
+    registers: int | None = None
+    max_threads: int | None = None
+    """From `__launch_bounds__`."""
+    reads: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()
+    """The symbols of the module variables that it, or anything it calls, may read or write."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    symbol: str
+    size: int
+    writable: bool
+    """Whether any kernel of the module may write it."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    """Empty where the user gave PTX."""
+    ptx: str
+    kernels: Mapping[str, Signature]
+    """By the name they were asked for; for the user's PTX, every entry."""
+    variables: Mapping[str, Variable]
+    """Those asked for, by that name, and every other writable one, by its symbol."""

@@ -1,0 +1,1 @@
+"""The narrow driver interface and its NVIDIA implementation."""
