@@ -1,0 +1,33 @@
+# PYTHON=... uses that interpreter as it is: no .venv, no network.
+BASE_PYTHON ?= python3
+PYTHON ?= .venv/bin/python
+READY := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
+
+.PHONY: run setup test test-gpu lint bench
+
+run: $(READY)
+	$(PYTHON) -m app serve --load examples
+
+setup: $(READY)
+
+test: $(READY)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# Fails, rather than skips, where there is no GPU.
+test-gpu: $(READY)
+	$(PYTHON) -m app devices --device cuda
+	GRAPHREEL_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadfile \
+		-m "not software and not host"
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(READY)
+	$(PYTHON) -m bench
+
+.venv/ready: pyproject.toml client/pyproject.toml constraints.txt
+	$(BASE_PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt -e ".[dev]" -e client
+	touch $@
