@@ -1,0 +1,1 @@
+"""CUDA C++ in; a cubin, its PTX and the signatures of its kernels out."""
