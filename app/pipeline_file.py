@@ -1,0 +1,1 @@
+../client/graphreel/pipeline_file.py
