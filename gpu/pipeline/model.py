@@ -1,0 +1,220 @@
+"""A parsed pipeline: its declarations and its tree of steps, with sizes still symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from gpu.compiler.binary import Source
+from gpu.pipeline.expressions import ZERO, Expression
+from gpu.pipeline.plan import Alarm, Contents, Values
+from gpu.pipeline.types import Array, DType
+
+STATUS = "$status"
+"""A hidden uint32[1] tensor that starts at 0. A kernel raises `alarms[k]` by
+`atomicCAS(status, 0, k + 1)`; steps that share it may still run side by side."""
+
+Shape: TypeAlias = tuple[Expression, ...]
+
+
+def spell(dtype: DType, shape: Iterable[Expression | int]) -> str:
+    """A type as documents write it, such as `float32[n, 3]`."""
+    return f"{dtype.name}[{', '.join(map(str, shape))}]"
+
+
+class Tensor(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
+class Input(NamedTuple):
+    dtype: DType
+    shape: Shape | None
+    """None for a scalar."""
+    default: Array | int | float | None = None
+    minimum: int | float | None = None
+    maximum: int | float | None = None
+
+
+class Stored(NamedTuple):
+    """A constant or state: its shape is fixed, and it has a first value."""
+
+    tensor: Tensor
+    contents: Contents
+
+
+class Reference(NamedTuple):
+    """`x`, `x[start:stop]` with either end open, or `x[start]` if `indexed`."""
+
+    tensor: str
+    start: Expression | None = None
+    stop: Expression | None = None
+    indexed: bool = False
+
+    @property
+    def whole(self) -> bool:
+        return self.start is None and self.stop is None
+
+    def __str__(self) -> str:
+        if self.indexed:
+            return f"{self.tensor}[{self.start}]"
+        return self.tensor if self.whole else f"{self.tensor}[{self.start or ''}:{self.stop or ''}]"
+
+
+class Scalar(NamedTuple):
+    """A scalar input, by value. An integer one may also stand in an `Expression`."""
+
+    name: str
+
+
+Argument: TypeAlias = Reference | Scalar | Expression | float | bool | bytes | None
+
+
+class Requirement(NamedTuple):
+    """`low <= value <= high` on every request, or else InvalidParameter. None is no bound."""
+
+    value: Expression
+    low: Expression | None
+    high: Expression | None
+    field: str
+    """The tensor or input to blame."""
+    what: str
+    """What the value is, to start a sentence, such as `axis 0 of 'b'`."""
+
+
+class Origin(Enum):
+    """Whose module a kernel is in."""
+
+    USER = auto()
+    GENERATED = auto()
+    SUPPORT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Step:
+    pointer: str
+    label: str
+    """What errors and graphs call it: its `name`, else its pointer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelStep(_Step):
+    kernel: str
+    args: tuple[Argument, ...]
+    grid: Shape
+    """One to three sizes: in threads to cover if `covers`, else in blocks."""
+    block: Shape
+    covers: bool = False
+    shared: Expression = ZERO
+    origin: Origin = Origin.USER
+    reads: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()
+    """These two overrule what the signature says of a tensor."""
+    overwrites: frozenset[str] = frozenset()
+    """Tensors of which it writes every element before it reads any, so they need no zeroing."""
+    requires: tuple[Requirement, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeStep(_Step):
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyStep(_Step):
+    source: Reference
+    target: Reference
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillStep(_Step):
+    target: Reference
+    value: Scalar | Expression | float | bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatStep(_Step):
+    count: Expression
+    variable: str | None
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhileStep(_Step):
+    flag: Reference
+    limit: Expression
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class IfStep(_Step):
+    flag: Reference
+    steps: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+Step: TypeAlias = KernelStep | ComputeStep | CopyStep | FillStep | RepeatStep | WhileStep | IfStep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parsed:
+    """Every name in it is declared, or is the target of a `compute` step."""
+
+    name: str | None
+    device: str | None
+    source: Source | None
+    """Its `kernels` and `variables` are still empty."""
+    ptx: str | None
+    dims: tuple[str, ...]
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor]
+    """A name that starts with `$` is hidden: no document can spell it."""
+    constants: Mapping[str, Stored]
+    state: Mapping[str, Stored]
+    symbols: Mapping[str, str]
+    """The constant or input that fills each module variable."""
+    steps: tuple[Step, ...]
+    warm: tuple[Values, ...]
+    checkpoint: bool
+    blobs: frozenset[str]
+    generated: str | None = None
+    """The CUDA C++ of the kernels whose origin is GENERATED."""
+    alarms: tuple[Alarm, ...] = ()
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Every tensor of every section."""
+        return {
+            **{n: Tensor(i.dtype, i.shape) for n, i in self.inputs.items() if i.shape is not None},
+            **self.outputs,
+            **self.buffers,
+            **{n: stored.tensor for n, stored in {**self.constants, **self.state}.items()},
+        }
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step, nested ones too, in document order."""
+    for step in steps:
+        yield step
+        if isinstance(step, RepeatStep | WhileStep | IfStep):
+            yield from walk(step.steps)
+        if isinstance(step, IfStep):
+            yield from walk(step.otherwise)
+
+
+def references(step: Step) -> tuple[Reference, ...]:
+    """The tensors that a step names itself, outside its nested steps and `compute` text."""
+    match step:
+        case KernelStep():
+            return tuple(arg for arg in step.args if isinstance(arg, Reference))
+        case CopyStep():
+            return step.source, step.target
+        case FillStep():
+            return (step.target,)
+        case WhileStep() | IfStep():
+            return (step.flag,)
+    return ()
