@@ -1,0 +1,49 @@
+"""Turns a plan's ops into the driver's work, by putting addresses and handles in for names."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpu.driver.interface import Kernel, Memcpy, Memset, Work
+from gpu.pipeline.plan import Address, Block, Condition, Conditional, Copy, Fill, Launch, Node
+from gpu.runtime.resident import Addresses, Resident
+
+_POINTER = struct.Struct("<Q")
+_CONDITION = struct.Struct("<QQ")
+
+
+def walk(block: Block) -> Iterator[Node]:
+    """Every node, each conditional before its bodies."""
+    for node in block:
+        yield node
+        if isinstance(node.op, Conditional):
+            for body in node.op.bodies:
+                yield from walk(body)
+
+
+@dataclass
+class Binding:
+    resident: Resident
+    addresses: Addresses
+    conditions: dict[Condition, int] = field(default_factory=dict)
+
+    def address(self, address: Address) -> int:
+        return self.addresses[address.home, address.name] + address.offset
+
+    def work(self, op: Launch | Copy | Fill) -> Work:
+        if isinstance(op, Copy):
+            return Memcpy(self.address(op.target), self.address(op.source), op.size)
+        if isinstance(op, Fill):
+            return Memset(self.address(op.target), op.value, op.width, op.elements)
+        args = tuple(map(self._argument, op.args))
+        return Kernel(self.resident.function(op), op.grid, op.block, op.shared, args, op.read_only)
+
+    def _argument(self, argument: bytes | Address | Condition) -> bytes:
+        if isinstance(argument, bytes):
+            return argument
+        if isinstance(argument, Address):
+            return _POINTER.pack(self.address(argument))
+        handle = self.conditions.get(argument)
+        return _CONDITION.pack(handle or 0, handle is not None)

@@ -1,0 +1,174 @@
+"""A lane: one pipeline at one shape, with a stream, device buffers and staging of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections import defaultdict
+from time import perf_counter_ns
+
+from gpu.driver.interface import DriverError, Memset
+from gpu.errors import Code, Failure
+from gpu.pipeline.plan import Home, Launch, Layout, Values
+from gpu.runtime.arena import whole_pages
+from gpu.runtime.binding import Binding, walk
+from gpu.runtime.executable import Executable
+from gpu.runtime.messages import STATELESS, Site, StateMove
+from gpu.runtime.resident import Resident
+from gpu.runtime.translate import failing_as, translate
+from gpu.runtime.undo import transaction
+
+_STATUS = struct.Struct("<I")
+_SCALAR_SIZE = 8
+_JUNK = 0xCD
+_LAUNCHES_QUEUED = 64
+
+
+class Lane:
+    """What graph and eager lanes have in common: the plan, and memory for it."""
+
+    def __init__(self, resident: Resident, values: Values, layout: Layout, staging: int) -> None:
+        self.resident = resident
+        self.layout = layout
+        self.plan = resident.program.plan(values, layout)
+        self.site: Site | None = None
+        """The kernel that is running, where that can be known."""
+        self._driver = driver = resident.driver
+        self._values = values
+        self._staging = memoryview(resident.arena.memory)[staging : staging + layout.size]
+        self._scalars = self._staging[: struct.calcsize(resident.program.scalar_format)]
+
+        with transaction() as self._undo:
+            addresses = resident.addresses.copy()
+            for name, size in self.plan.tensors.items():
+                addresses[Home.LANE, name] = resident.memory.allocate(name, size, self._undo)
+            addresses[Home.STAGING, ""] = host = resident.arena.address + staging
+            with failing_as(Code.MemoryAllocation, field="staging"):
+                driver.pin(host, whole_pages(layout.size))
+            self._undo.callback(driver.unpin, host)
+            with failing_as(Code.StreamCreate):
+                self.stream = driver.create_stream()
+            self._undo.callback(driver.destroy_stream, self.stream)
+            self._binding = Binding(resident, addresses)
+
+            sites = set()
+            for node in walk(self.plan.nodes):
+                if isinstance(node.op, Launch):
+                    resident.allow_shared(node.op)
+                    sites.add(Site(node.step, node.op.kernel))
+            self.only_kernel = sites.pop() if len(sites) == 1 else None
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def shake(self) -> None:
+        """Fills with junk all that a replay has to write before it reads."""
+        for name, size in self.plan.tensors.items():
+            if size:
+                address = self._binding.addresses[Home.LANE, name]
+                self._driver.enqueue(self.stream, Memset(address, _JUNK, 1, size))
+        staging = self._binding.addresses[Home.STAGING, ""]
+        for region in self.layout.outputs.values():
+            ctypes.memset(staging + region.offset, _JUNK, region.size)
+
+    def _requested_values(self) -> Values:
+        program = self.resident.program
+        scalars = struct.unpack(program.scalar_format, self._scalars)
+        return {**self._values, **dict(zip(program.scalars, scalars, strict=True))}
+
+    def _raise_alarm(self, status: int) -> None:
+        (number,) = _STATUS.unpack_from(self._staging, status)
+        if number:
+            alarms = self.resident.program.alarms
+            if number > len(alarms):
+                raise Failure(Code.GraphLaunch, "a kernel wrote outside its tensors", status=422)
+            code, step, detail, members = alarms[number - 1]
+            raise Failure(Code[code], detail, stage="launch", step=step, **members)
+
+
+class GraphLane(Lane):
+    """All that can be done once is done here, so that a replay is a patch and a launch."""
+
+    def __init__(
+        self,
+        resident: Resident,
+        values: Values,
+        layout: Layout,
+        staging: int,
+        spare: Executable | None = None,
+    ) -> None:
+        """Reuses `spare` if it can. `executable` outlives the lane: the caller closes it."""
+        super().__init__(resident, values, layout, staging)
+        self.started = 0
+        self._launches = 0
+        self._move = STATELESS
+        program = resident.program
+        self._patched = struct.pack(program.scalar_format, *(values[n] for n in program.scalars))
+        self._users: defaultdict[str, list[int]] = defaultdict(list)
+        for index, node in enumerate(walk(self.plan.nodes)):
+            for name in node.scalars:
+                self._users[name].append(index)
+
+        with transaction() as undo:
+            undo.callback(self.close)
+            self.executable = Executable.build(self._driver, self.plan.nodes, self._binding, spare)
+            if self.executable is not spare:
+                undo.callback(self.executable.close)
+            with failing_as(Code.GraphInstantiate):
+                self._driver.upload(self.executable.handle, self.stream)
+
+    def start(self, launches: int, move: StateMove) -> None:
+        self.started = perf_counter_ns()
+        self._launches = launches
+        self._move = move
+        try:
+            if self._scalars != self._patched:
+                self._patch()
+            if move is not STATELESS:
+                self.resident.load_state(move, self.stream)
+            self._launch()
+        except DriverError as error:
+            raise translate(error, Code.GraphLaunch) from error
+
+    def poll(self) -> bool:
+        """Whether the replay has finished. Never waits."""
+        try:
+            if not self._driver.is_idle(self.stream):
+                return False
+        except DriverError as error:
+            raise translate(error, Code.StreamSync, faulted=Code.GraphLaunch) from error
+        if self.layout.status is not None:
+            self._raise_alarm(self.layout.status)
+        if self._launches:
+            with failing_as(Code.GraphLaunch):
+                self._launch()
+            return False
+        if self._move is not STATELESS:
+            self.resident.commit_state(self._move, self.stream)
+        return True
+
+    def _launch(self) -> None:
+        self._driver.launch(self.executable.handle, self.stream)
+        self._launches -= 1
+        # Each launch clears the status, so with alarms only one may be under way.
+        if self._launches and self.layout.status is None:
+            for _ in range(min(self._launches, _LAUNCHES_QUEUED)):
+                self._driver.launch(self.executable.handle, self.stream)
+                self._launches -= 1
+
+    def _patch(self) -> None:
+        scalars, values = bytes(self._scalars), self._requested_values()
+        stale: set[int] = set()
+        for position, name in enumerate(self.resident.program.scalars):
+            # By their bytes, since NaN differs from itself and -0.0 equals 0.0.
+            where = slice(position * _SCALAR_SIZE, (position + 1) * _SCALAR_SIZE)
+            if scalars[where] != self._patched[where]:
+                stale.update(self._users[name])
+        changes = {
+            index: self._binding.work(rebind(values))
+            for index in sorted(stale)
+            if (rebind := self.executable.nodes[index].rebind)
+        }
+        self._patched = b""  # If the driver refuses halfway, the next replay patches everything.
+        self.executable.patch(changes)
+        self._patched = scalars

@@ -1,0 +1,164 @@
+"""What a server and its worker say to each other.
+
+A replay is one fixed record each way. All else is a pickled message on a second socket.
+Host memory is named by its offset in the arena, which every process maps.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpu.driver.interface import DeviceInfo
+from gpu.errors import Failure
+from gpu.pipeline.plan import Layout, Values
+
+START = struct.Struct("<QQqqQQ")
+"""The lane, the number of launches, then a `StateMove`."""
+FINISHED = struct.Struct("<QQ")
+"""The lane, and the nanoseconds that its replay took."""
+LENGTH = struct.Struct("<Q")
+"""Comes before each pickled message."""
+LIFE = struct.Struct("<i")
+"""On a lifeline: the pid, and later the exit code."""
+
+NOWHERE = -1
+
+
+class StateMove(NamedTuple):
+    """Where a replay's state comes from and goes to.
+
+    A stamp names one value of one session's state and is never used again, so a device that
+    holds the right stamp needs no upload, and one that holds any other cannot be mistaken.
+    """
+
+    source: int
+    target: int
+    stamp: int
+    next_stamp: int
+
+
+STATELESS = StateMove(NOWHERE, NOWHERE, 0, 0)
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(body)) + body
+
+
+# To the nursery
+
+
+@dataclass(frozen=True)
+class Discover:
+    specs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    device: DeviceInfo
+    cache_dir: Path
+    memory_limit: int | None
+    allow_faults: bool
+    shake: bool
+    checking: bool
+
+
+# Commands, which a worker answers in order
+
+
+@dataclass(frozen=True)
+class LoadProgram:
+    program: int
+    pickled: bytes
+
+
+@dataclass(frozen=True)
+class UnloadProgram:
+    program: int
+
+
+@dataclass(frozen=True)
+class OpenLane:
+    lane: int
+    program: int
+    values: Values
+    layout: Layout
+    staging: int
+    eager: bool
+    replaces: int | None
+    """A lane to close first, whatever happens next. Its exec is reused if it fits."""
+
+
+@dataclass(frozen=True)
+class CloseLane:
+    lane: int
+
+
+@dataclass(frozen=True)
+class DescribeGraph:
+    lane: int
+
+
+@dataclass(frozen=True)
+class SaveState:
+    program: int
+    stamp: int
+    target: int
+
+
+@dataclass(frozen=True)
+class Locate:
+    """Asks what a lane is running."""
+
+    lane: int
+
+
+Command = LoadProgram | UnloadProgram | OpenLane | CloseLane | DescribeGraph | SaveState | Locate
+
+
+# From a worker
+
+
+class Site(NamedTuple):
+    step: str | None
+    kernel: str
+
+
+class OpenedLane(NamedTuple):
+    only_kernel: Site | None
+    """Set if the plan launches nothing else, so that blame needs no search."""
+    updated: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To a command, or first of all to the worker's own start."""
+
+    value: Any
+    memory_used: int = 0
+    memory_limit: int = 0
+
+
+@dataclass(frozen=True)
+class Failed:
+    lane: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class FinishedEagerly:
+    lane: int
+    nanoseconds: int
+    stdout: str
+    findings: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Poisoned:
+    """The context is dead, and so is every replay that has not finished."""
+
+    failure: Failure

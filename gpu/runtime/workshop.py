@@ -1,0 +1,72 @@
+"""Carries out a worker's commands. One thread does so, and so never frees during a capture."""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import ExitStack
+from typing import Any, assert_never
+
+from gpu.driver.interface import Driver
+from gpu.errors import Code
+from gpu.runtime import messages
+from gpu.runtime.arena import Arena
+from gpu.runtime.eager import EagerLane
+from gpu.runtime.executable import Executable
+from gpu.runtime.lane import GraphLane
+from gpu.runtime.memory import DeviceMemory
+from gpu.runtime.resident import Resident
+from gpu.runtime.translate import failing_as
+
+
+class Workshop:
+    def __init__(self, driver: Driver, arena: Arena, memory_limit: int | None) -> None:
+        self.memory = DeviceMemory(driver, memory_limit)
+        self.lanes: dict[int, GraphLane | EagerLane] = {}
+        self._driver = driver
+        self._arena = arena
+        self._programs: dict[int, Resident] = {}
+
+    def obey(self, command: messages.Command) -> Any:
+        """The server sends no command for a lane that is running, but to look at it."""
+        with failing_as(Code.CudaDriver):
+            match command:
+                case messages.LoadProgram(program, pickled):
+                    loaded = Resident(pickle.loads(pickled), self._driver, self.memory, self._arena)
+                    self._programs[program] = loaded
+                case messages.UnloadProgram(program):
+                    self._programs.pop(program).close()
+                case messages.OpenLane():
+                    return self._open(command)
+                case messages.CloseLane(lane):
+                    if executable := self._strip(lane):
+                        executable.close()
+                case messages.DescribeGraph(lane):
+                    described = self.lanes[lane]
+                    assert isinstance(described, GraphLane)
+                    return described.executable.describe()
+                case messages.SaveState(program, stamp, target):
+                    self._programs[program].save_state(stamp, target, self.memory.stream)
+                case messages.Locate(lane):
+                    return self.lanes[lane].site
+                case _:
+                    assert_never(command)
+        return None
+
+    def _open(self, command: messages.OpenLane) -> messages.OpenedLane:
+        spare = None if command.replaces is None else self._strip(command.replaces)
+        parts = (self._programs[command.program], command.values, command.layout, command.staging)
+        with ExitStack() as unused:
+            if spare:
+                unused.callback(spare.close)
+            lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
+            updated = isinstance(lane, GraphLane) and lane.executable is spare
+            if updated:
+                unused.pop_all()
+        self.lanes[command.lane] = lane
+        return messages.OpenedLane(lane.only_kernel, updated)
+
+    def _strip(self, number: int) -> Executable | None:
+        """Closes a lane, all but its exec, which must not run again unless it is updated."""
+        lane = self.lanes.pop(number)
+        lane.close()
+        return lane.executable if isinstance(lane, GraphLane) else None
