@@ -1,0 +1,1 @@
+"""What outlives the server, in SQLite or PostgreSQL."""

@@ -1,0 +1,168 @@
+"""Transactions off the event loop, and all that differs between SQLite and PostgreSQL."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, select, update
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from app.store import migrations
+from app.store.tables import counters
+from gpu.errors import Code, Failure
+
+T = TypeVar("T")
+Work = Callable[[Connection], T]
+Counter = Literal["catalogue", "failures"]
+
+POLL_INTERVAL = 0.25
+"""Seconds between looks at what other replicas wrote."""
+DEADLINE = 10.0
+"""Seconds that a caller waits for PostgreSQL, and for SQLite's write lock."""
+_THREADS = 4
+
+_SQLITE_SETUP = (
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA synchronous = FULL",
+    "PRAGMA foreign_keys = ON",
+    f"PRAGMA journal_size_limit = {16 << 20}",
+)
+_POSTGRES_SETUP = (
+    # A replica that is paused inside a transaction must not keep its locks from the others.
+    "SET idle_in_transaction_session_timeout = '5s'",
+    "SET lock_timeout = '8s'",
+)
+_LIBPQ_DEFAULTS = {
+    "application_name": "graphreel",
+    "connect_timeout": "3",
+    "keepalives_idle": "5",
+    "keepalives_interval": "1",
+    "tcp_user_timeout": "8000",
+}
+
+
+class Database:
+    """Runs functions of a connection, each as one transaction. Storage errors become `Io`."""
+
+    def __init__(self, engine: Engine, setup: tuple[str, ...]) -> None:
+        self.shared = engine.dialect.name == "postgresql"
+        """Whether other replicas may be writing too."""
+        self._engine = engine
+        self._threads = ThreadPoolExecutor(_THREADS, "store")
+        self._urgent_thread = ThreadPoolExecutor(1, "store-urgent")
+
+        @event.listens_for(engine, "connect")
+        def set_up(connection: Any, _record: object) -> None:
+            for statement in setup:
+                connection.execute(statement)
+            connection.commit()
+
+    @classmethod
+    def sqlite(cls, path: Path) -> Database:
+        engine = create_engine(
+            URL.create("sqlite", database=str(path)),
+            connect_args={"timeout": DEADLINE, "isolation_level": None},  # we say BEGIN ourselves
+        )
+        return cls(engine, _SQLITE_SETUP)
+
+    @classmethod
+    def postgres(cls, address: str) -> Database:
+        try:
+            engine = create_engine(
+                _postgres_url(address),
+                isolation_level="READ COMMITTED",
+                pool_size=_THREADS + 1,
+                pool_pre_ping=True,
+            )
+        except ImportError as error:
+            raise Failure(
+                Code.Io,
+                f"the PostgreSQL driver cannot be loaded: {error}",
+                hint='Install it with `pip install ".[postgres]"` in graphreel\'s folder.',
+            ) from None
+        return cls(engine, _POSTGRES_SETUP)
+
+    async def migrate(self) -> None:
+        if not await self.read(migrations.is_current):
+            await asyncio.to_thread(self._transact, migrations.upgrade, "BEGIN IMMEDIATE")
+
+    async def read(self, work: Work[T]) -> T:
+        return await self._run(self._threads, work, "BEGIN")
+
+    async def write(self, work: Work[T], *, urgent: bool = False) -> T:
+        """Returns once the commit is durable. `urgent` work does not queue behind the rest.
+
+        After `Io` from PostgreSQL the commit may or may not have happened.
+        """
+        threads = self._urgent_thread if urgent else self._threads
+        return await self._run(threads, work, "BEGIN IMMEDIATE")
+
+    def close(self) -> None:
+        for threads in (self._threads, self._urgent_thread):
+            threads.shutdown(wait=not self.shared, cancel_futures=True)
+        self._engine.dispose()
+
+    async def _run(self, threads: ThreadPoolExecutor, work: Work[T], begin: str) -> T:
+        running = asyncio.get_running_loop().run_in_executor(threads, self._transact, work, begin)
+        try:
+            return await asyncio.wait_for(running, DEADLINE if self.shared else None)
+        except TimeoutError:
+            raise Failure(Code.Io, f"the database gave no answer in {DEADLINE:g} s") from None
+
+    def _transact(self, work: Work[T], sqlite_begin: str) -> T:
+        try:
+            with self._engine.begin() as connection:
+                if not self.shared:
+                    connection.exec_driver_sql(sqlite_begin)
+                return work(connection)
+        except DBAPIError as error:
+            # Only the driver's first line: the rest quotes the statement and its values.
+            reason = str(error.orig).partition("\n")[0]
+            if password := self._engine.url.password:
+                reason = reason.replace(password, "***")
+            raise Failure(Code.Io, f"the database failed: {reason}") from None
+
+
+def _postgres_url(address: str) -> URL:
+    malformed = Failure(
+        Code.Io,
+        "--database is not a PostgreSQL URL",
+        hint="Write postgresql://user:password@host:5432/name, with the password percent-encoded.",
+    )
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        raise malformed from None
+    # An @ in the host is the rest of a password, which the resolver's error would quote.
+    if url.get_backend_name() not in ("postgresql", "postgres") or "@" in (url.host or ""):
+        raise malformed
+    return url.set(drivername="postgresql+psycopg", query={**_LIBPQ_DEFAULTS, **url.query})
+
+
+def advance(connection: Connection, counter: Counter, by: int = 1) -> int:
+    """Adds to a counter and returns it.
+
+    Its row stays locked until the commit, so transactions that start with this run one at a
+    time across all replicas, and commit in the order of their values.
+    """
+    row = counters.c.name == counter
+    connection.execute(update(counters).where(row).values(value=counters.c.value + by))
+    return current(connection, counter)
+
+
+def current(connection: Connection, counter: Counter) -> int:
+    query = select(counters.c.value).where(counters.c.name == counter)
+    return int(connection.execute(query).scalar_one())
+
+
+@contextmanager
+def file_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(Code.Io, f"could not {action}: {error.strerror or error}") from error
