@@ -1,0 +1,65 @@
+"""Turns NVRTC's log into diagnostics that point into the user's own files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TypedDict
+
+from gpu.errors import Code, Failure
+
+NAME_EXPRESSIONS = "__nv_name_map"
+"""The file that NVRTC blames for the names that it was asked to lower."""
+
+_MOST_DIAGNOSTICS = 50
+_LONGEST_TEXT = 1000
+_LONGEST_LOG = 32_000
+
+_ERROR = re.compile(
+    r"^(?:(?P<file>[^\s(]+)\((?P<line>\d+)\): (?:catastrophic |internal )?[Ee]rror(?: #[\w-]+)?"
+    r"|(?:ptxas|nvrtc)\b[^\n:]*?:? ?(?:error|fatal) *|(?:[\w-]+ )?[Ee]rror(?: #[\w-]+)?)"
+    r": (?P<message>.*)(?P<context>(?:\n[ \t].*)*)",
+    re.MULTILINE,
+)
+_INSTANTIATED_AT = re.compile(r"at line (\d+)(?: of (\S+))?$", re.MULTILINE)
+
+
+class Diagnostic(TypedDict):
+    file: str | None
+    line: int | None
+    message: str
+    text: str | None
+    """The source line, if the file is the user's."""
+
+
+def diagnostics_in(log: str, files: Mapping[str, str]) -> list[Diagnostic]:
+    """The errors of a log. `files` has the text of the user's files, by name."""
+    lines = {name: text.split("\n") for name, text in files.items()}
+    diagnostics = []
+    for error in _ERROR.finditer(log):
+        file, line, message = error["file"], int(error["line"] or 0), error["message"].strip()
+        if file and file not in files:
+            # An error inside a library's template is best shown where the user called for it.
+            for number, caller in _INSTANTIATED_AT.findall(error["context"]):
+                if caller in files:
+                    file, line, message = caller, int(number), f"{message} (in {file}:{line})"
+                    break
+        known = 0 < line <= len(lines.get(file, ()))
+        text = lines[file][line - 1].rstrip()[:_LONGEST_TEXT] if known else None
+        diagnostics.append(
+            Diagnostic(file=file, line=line or None, message=message[:_LONGEST_TEXT], text=text)
+        )
+    return diagnostics
+
+
+def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:
+    diagnostics = [d for d in diagnostics if d["file"] != NAME_EXPRESSIONS] or diagnostics
+    first, *others = diagnostics
+    place = f"{first['file']}:{first['line']}: " if first["file"] else ""
+    more = f" (and {len(others)} more)" if others else ""
+    return Failure(
+        Code.NvrtcCompilation,
+        f"{place}{first['message']}{more}",
+        diagnostics=diagnostics[:_MOST_DIAGNOSTICS],
+        log=log[:_LONGEST_LOG],
+    )

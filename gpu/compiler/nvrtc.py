@@ -1,0 +1,243 @@
+"""Compiles one source with NVRTC, in this process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from gpu.compiler.binary import Binary, Signature, Source, Variable
+from gpu.compiler.diagnostics import NAME_EXPRESSIONS, compile_failure, diagnostics_in
+from gpu.compiler.headers import (
+    PRELUDE,
+    cuda_include_folder,
+    stand_in_headers,
+    with_resolved_includes,
+)
+from gpu.compiler.options import nvrtc_options
+from gpu.compiler.outline import read_outline, without_comments
+from gpu.compiler.ptx import describe
+from gpu.compiler.signatures import cpp_name, parameters_of, probe_of, without_probes
+from gpu.errors import Code, Failure, in_bytes
+
+LIBRARY = "<cuda>"
+"""Stands for the folder of CUDA's headers, in messages and in the PTX's `.file` names."""
+
+_LARGEST_CODE = 256 << 20
+_HOST_CODE_AS_DEVICE = "-default-device"
+"""Lets a source keep the plain functions that it shares with its host program."""
+
+_FILE_DIRECTIVE = re.compile(r'^(\s?\.file\s+\d+ ")([^"\n]*)".*', re.MULTILINE)
+_RESOURCES = re.compile(
+    r"Compiling entry function '([^']+)'(?:.*\n)+?.*Used (\d+) registers(?:.*?(\d+) bytes smem)?"
+)
+_PTXAS_REPORT = re.compile(r"^ptxas +(?:info|\.) .*\n?", re.MULTILINE)
+_TEMPLATE_KERNEL = re.compile(
+    r"\btemplate\s*<[^;{}]{0,500}?\b__global__\b[^;{}]{0,200}?\b(?!__)(\w+)\s*\("
+)
+
+
+@dataclass(frozen=True)
+class _Output:
+    log: str
+    ptx: str = ""
+    """Empty if the compile failed."""
+    cubin: bytes = b""
+    lowered: Mapping[str, str] = field(default_factory=dict)
+
+
+class Nvrtc:
+    def __init__(self) -> None:
+        self.include_folder = cuda_include_folder()
+        self._stand_ins = stand_in_headers()
+
+    def compile(self, source: Source, arch: int) -> Binary:
+        names = [
+            *source.kernels,
+            *map(probe_of, source.kernels),
+            *(f"&{name}" for name in source.variables),
+        ]
+        output = self._run(source, arch, names)
+        if not output.ptx:
+            raise self._explain(source, arch, output.log)
+        kernels, variables = describe(read_outline(without_comments(output.ptx)))
+        for name in source.kernels:
+            if output.lowered[name] not in kernels:
+                raise self._kernel_not_found(source, arch, name, "it is not __global__")
+        return Binary(
+            output.cubin,
+            output.ptx,
+            _signatures(source, output, kernels),
+            _variables(source, output, variables),
+        )
+
+    def _run(self, source: Source, arch: int, names: Sequence[str]) -> _Output:
+        if arch not in nvrtc.nvrtcGetSupportedArchs()[1]:
+            raise Failure(
+                Code.InvalidTarget,
+                f"CUDA 13 cannot compile for sm_{arch}",
+                hint="Use a GPU of compute capability 7.5 or later.",
+                target=f"sm_{arch}",
+            )
+        options = [*self._own_options(arch), *nvrtc_options(source)]
+        output = self._attempt(source, names, options)
+        if not output.ptx and _HOST_CODE_AS_DEVICE in output.log:
+            # Not from the start, as it also makes a variable of every static member constant.
+            output = self._attempt(source, names, [*options, _HOST_CODE_AS_DEVICE])
+        return output
+
+    def _attempt(self, source: Source, names: Sequence[str], options: Sequence[str]) -> _Output:
+        headers = self._stand_ins | with_resolved_includes(_user_files(source))
+        text = headers.pop(source.file)
+        _, program = nvrtc.nvrtcCreateProgram(
+            text.encode(),
+            source.file.encode(),
+            len(headers),
+            _encoded(list(headers.values())),
+            _encoded(list(headers)),
+        )
+        for name in names:
+            nvrtc.nvrtcAddNameExpression(program, name.encode())
+        (result,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
+        log = self._text(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        if result == nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            ptx = self._text(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+            output = _Output(
+                log,
+                _with_plain_file_names(without_probes(ptx), source),
+                _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names},
+            )
+        else:
+            output = _Output(_PTXAS_REPORT.sub("", log) or result.name)
+        nvrtc.nvrtcDestroyProgram(program)
+        return output
+
+    def _own_options(self, arch: int) -> list[str]:
+        return [
+            # The cubin is for this very device, so it may use all that the device has.
+            f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}",
+            f"--include-path={self.include_folder}",
+            f"--include-path={self.include_folder / 'cccl'}",
+            f"--pre-include={PRELUDE}",
+            "--device-int128",
+            "--generate-line-info",
+            "--ptxas-options=--verbose",
+            "--no-cache",  # NVRTC's own cache would start the driver.
+        ]
+
+    def _text(self, raw: bytes) -> str:
+        text = raw.rstrip(b"\0").decode(errors="replace")
+        for folder in (self.include_folder / "cccl", self.include_folder):
+            text = text.replace(str(folder), LIBRARY)
+        return text
+
+    def _explain(self, source: Source, arch: int, log: str) -> Failure:
+        diagnostics = diagnostics_in(log, _user_files(source))
+        if not diagnostics or re.search("(error|fatal) *: out of memory", log, re.IGNORECASE):
+            return Failure(Code.PtxGeneration, f"NVRTC gave no code: {log.strip()[-500:]}")
+        if all(diagnostic["file"] == NAME_EXPRESSIONS for diagnostic in diagnostics):
+            reason = diagnostics[0]["message"]
+            blamed = re.search(r"#pragma nv_mangled_name (.*)", log)
+            expression = blamed[1].strip() if blamed else ""
+            for name in source.kernels:
+                if expression in (name, probe_of(name)):
+                    return self._kernel_not_found(source, arch, name, reason)
+            if expression.startswith("&"):
+                return _variable_not_found(expression[1:], reason)
+        return compile_failure(diagnostics, log)
+
+    def _kernel_not_found(self, source: Source, arch: int, name: str, reason: str) -> Failure:
+        ptx = self._run(source, arch, ()).ptx
+        kernels = set(map(cpp_name, re.findall(r"\.entry ([\w$]+)", ptx)))
+        # A template that nothing instantiates leaves no trace in the PTX.
+        for text in _user_files(source).values():
+            templates = _TEMPLATE_KERNEL.findall(without_comments(text))
+            kernels.update(f"{template}<...>" for template in templates)
+        return Failure(
+            Code.KernelNotFound,
+            f"the source has no kernel '{name}': {reason}",
+            kernel=name,
+            kernels=sorted(kernels),
+        )
+
+
+def _user_files(source: Source) -> dict[str, str]:
+    files = {**source.headers, source.file: source.text}
+    return {name: text.removeprefix("\ufeff") for name, text in files.items()}
+
+
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    return [text.encode() for text in texts]
+
+
+def _read(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    _, size = get_size(program)
+    if size > _LARGEST_CODE:
+        raise Failure(
+            Code.TooLarge,
+            f"the compiled code is {in_bytes(size)}; the limit is {in_bytes(_LARGEST_CODE)}",
+            hint="Pass large tables as constants, not as initialized variables.",
+            stage="compile",
+            limit=_LARGEST_CODE,
+        )
+    buffer = bytearray(size)
+    get(program, buffer)
+    return bytes(buffer)
+
+
+def _with_plain_file_names(ptx: str, source: Source) -> str:
+    """NVRTC puts the working directory before the name of each file that it got from memory."""
+
+    def rename(directive: re.Match[str]) -> str:
+        name = directive[2].lstrip("/")
+        is_users = name == source.file or name in source.headers
+        if not is_users and not name.startswith(LIBRARY):
+            name = f"{LIBRARY}/{name}"
+        return f'{directive[1]}{name}"'
+
+    return _FILE_DIRECTIVE.sub(rename, ptx)
+
+
+def _signatures(
+    source: Source, output: _Output, kernels: Mapping[str, Signature]
+) -> dict[str, Signature]:
+    resources = {symbol: used for symbol, *used in _RESOURCES.findall(output.log)}
+    signatures = {}
+    for name in source.kernels:
+        kernel = kernels[output.lowered[name]]
+        registers, shared = resources[kernel.symbol]
+        sizes = [parameter.size for parameter in kernel.parameters]
+        signatures[name] = replace(
+            kernel,
+            parameters=parameters_of(output.lowered[probe_of(name)], sizes),
+            registers=int(registers),
+            static_shared=int(shared or 0),
+        )
+    return signatures
+
+
+def _variables(
+    source: Source, output: _Output, variables: Mapping[str, Variable]
+) -> dict[str, Variable]:
+    symbols = {name: output.lowered[f"&{name}"] for name in source.variables}
+    for name, symbol in symbols.items():
+        if symbol not in variables:
+            raise _variable_not_found(name, "it is neither __device__ nor __constant__")
+    return {
+        **{s: v for s, v in variables.items() if v.writable and s not in symbols.values()},
+        **{name: variables[symbol] for name, symbol in symbols.items()},
+    }
+
+
+def _variable_not_found(name: str, reason: str) -> Failure:
+    return Failure(
+        Code.InvalidParameter,
+        f"the source has no variable '{name}': {reason}",
+        field="symbols",
+        expected="the name of a __device__ or __constant__ variable",
+        got=name,
+    )

@@ -1,0 +1,65 @@
+"""The compiler process. It warms NVRTC once, then forks a confined copy of itself for each source.
+
+So compiles run side by side, none sees another's text, and their memory ends with them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import time
+
+import msgspec
+
+from gpu.child import die_with
+from gpu.compiler.binary import Source
+from gpu.compiler.confine import confine, yield_processor
+from gpu.compiler.messages import DEADLINE, Refusal, Reply, Request, read_to_end
+from gpu.compiler.nvrtc import Nvrtc
+from gpu.errors import Code, Failure
+
+_WARM_UP = Source("__global__ void warm(float* x) { *x = expf(*x); }", ("warm",))
+
+
+def serve(control: socket.socket) -> None:
+    """Each message on `control` carries a socket, over which one compile takes place."""
+    nvrtc = Nvrtc()
+    nvrtc.compile(_WARM_UP, 90)
+    requests = msgspec.msgpack.Decoder(Request)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    yield_processor()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the forks.
+    parent = os.getpid()
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as channel:
+            if os.fork() == 0:
+                try:
+                    die_with(parent)
+                    control.close()
+                    _compile(nvrtc, requests.decode(read_to_end(channel)), channel)
+                finally:
+                    os._exit(0)
+
+
+def _compile(nvrtc: Nvrtc, request: Request, channel: socket.socket) -> None:
+    channel.sendall(DEADLINE.pack(time.monotonic() + request.seconds))
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # Keeps a crash out of the server's log.
+    try:
+        confine(nvrtc.include_folder, seconds=request.seconds, memory=request.memory)
+        reply = Reply(nvrtc.compile(request.source, request.arch))
+    except Failure as failure:
+        reply = Reply(refusal=Refusal.of(failure))
+    except Exception as error:
+        reply = Reply(
+            refusal=Refusal.of(Failure(Code.PtxGeneration, f"the compiler met {error!r}"))
+        )
+    channel.sendall(msgspec.msgpack.encode(reply))
+    channel.close()
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

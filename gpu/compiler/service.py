@@ -1,0 +1,164 @@
+"""The server's way to compile: from the disk cache, or else in the compiler process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import socket
+import subprocess
+import threading
+import time
+from importlib import metadata
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from gpu.child import spawn
+from gpu.compiler.binary import Binary, Source
+from gpu.compiler.cache import DiskCache
+from gpu.compiler.messages import DEADLINE, Reply, Request, read_to_end
+from gpu.compiler.options import check_source
+from gpu.errors import Code, Failure, in_bytes
+
+_START_SECONDS = 60
+"""How long the compiler process may take to start, on top of the limit for a compile."""
+
+
+class Compiler:
+    """Blocking, and safe to call from many threads."""
+
+    def __init__(self, cache_dir: Path, *, timeout: float, memory: int, cache_limit: int) -> None:
+        self.compiles = 0
+        """How many sources were not in the cache."""
+        self._timeout = float(timeout)
+        self._memory = int(memory)
+        self._cache = DiskCache(cache_dir / "nvrtc", cache_limit)
+        self._slots = threading.Semaphore(max(4, len(os.sched_getaffinity(0))))
+        self._lock = threading.Lock()
+        self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+        self._process: _Process | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        """Warms the compiler process up in the background. Optional."""
+        with self._lock:
+            self._running()
+
+    def compile(self, source: Source, arch: int) -> Binary:
+        check_source(source)
+        digest = hashlib.sha256(_toolchain() + msgspec.msgpack.encode((source, arch))).hexdigest()
+        with self._lock:
+            turn = self._turns.setdefault(digest, threading.Semaphore())
+        with turn:  # Those who want the same code wait here, then find it in the cache.
+            if cached := self._cache.get(digest):
+                return msgspec.msgpack.decode(cached, type=Binary)
+            with self._slots:
+                binary = self._compile(Request(source, arch, self._timeout, self._memory))
+            self._cache.put(digest, msgspec.msgpack.encode(binary))
+            return binary
+
+    def close(self) -> None:
+        """Compiles in progress fail."""
+        with self._lock:
+            self._closed = True
+            if self._process:
+                self._process.stop()
+
+    def _running(self) -> _Process:
+        if self._closed:
+            raise Failure(Code.PtxGeneration, "the compiler has shut down")
+        if self._process is None or self._process.stopped:
+            self._process = _Process()
+        return self._process
+
+    def _compile(self, request: Request) -> Binary:
+        with self._lock:
+            self.compiles += 1
+        # A process that died while idle is no fault of this source.
+        answer = self._exchange(request) or self._exchange(request)
+        if not answer:
+            raise Failure(
+                Code.PtxGeneration,
+                "the compiler process did not start",
+                hint="The server's log says why.",
+            )
+        try:
+            reply = msgspec.msgpack.decode(answer[DEADLINE.size :], type=Reply)
+        except msgspec.DecodeError:
+            reply = Reply()
+        if reply.binary:
+            return reply.binary
+        if reply.refusal:
+            raise reply.refusal.failure()
+        raise self._explain_death(*DEADLINE.unpack_from(answer))
+
+    def _exchange(self, request: Request) -> bytes:
+        """All that the compile sent back, which is nothing if it never started."""
+        process = None
+        try:
+            with self._lock:
+                process = self._running()
+                channel = process.fork()
+            with channel:
+                channel.settimeout(self._timeout + _START_SECONDS)
+                channel.sendall(msgspec.msgpack.encode(request))
+                channel.shutdown(socket.SHUT_WR)
+                return read_to_end(channel)
+        except OSError:
+            if process:
+                with self._lock:
+                    process.stop()
+            return b""
+
+    def _explain_death(self, deadline: float) -> Failure:
+        if time.monotonic() < deadline:
+            return Failure(
+                Code.PtxGeneration,
+                f"the compiler crashed, or needed more than its {in_bytes(self._memory)} of memory",
+            )
+        return Failure(
+            Code.Timeout,
+            f"the compile took more than {self._timeout:g} s",
+            hint="Simplify the source, or raise --compile-timeout.",
+            stage="compile",
+            limit=self._timeout,
+        )
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.stopped = False
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control.setblocking(False)
+        with theirs:
+            self._child: subprocess.Popen[bytes] = spawn(
+                "gpu.compiler.process", str(theirs.fileno()), fds=[theirs.fileno()]
+            )
+
+    def fork(self) -> socket.socket:
+        """A channel to a new copy of the process, which waits for one request."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._control, [b"!"], [theirs.fileno()])
+            except OSError:
+                ours.close()
+                raise
+        return ours
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._control.close()
+        self._child.kill()
+        self._child.wait()
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """Changes whenever the same source might compile to something else."""
+    wheels = ("cuda-nvrtc", "cuda-cccl", "cuda-crt", "cuda-runtime", "curand")
+    versions = " ".join(metadata.version(f"nvidia-{wheel}") for wheel in wheels)
+    files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+    return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).digest()

@@ -1,0 +1,114 @@
+"""A kernel's real parameter types, as the compiler sees them.
+
+The prelude turns a kernel's type into the template arguments of an empty kernel, the probe.
+Demangling the probe's name gives them back, with every typedef and template resolved.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Sequence
+
+from gpu.compiler.binary import Parameter
+
+_PROBE_ENTRY = re.compile(
+    r"(?:\t// \.\w+\t\w+\n)?(?:\.\w+ )?\.entry _ZN11__graphreel7__probe\w+\(\)\s*\{[^}]*\}\n"
+)
+
+_SCALARS = {
+    "bool": "bool",
+    "char": "char",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "short": "int16",
+    "unsigned short": "uint16",
+    "char16_t": "uint16",
+    "int": "int32",
+    "unsigned int": "uint32",
+    "char32_t": "uint32",
+    "long": "int64",
+    "unsigned long": "uint64",
+    "long long": "int64",
+    "unsigned long long": "uint64",
+    "__half": "float16",
+    "__nv_bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+}
+_LANES = {
+    "char": "int8",
+    "uchar": "uint8",
+    "short": "int16",
+    "ushort": "uint16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "ulong": "uint64",
+    "longlong": "int64",
+    "ulonglong": "uint64",
+    "__half": "float16",
+    "__nv_bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+}
+_VECTOR = re.compile(rf"({'|'.join(_LANES)})([1-4])(?:_16a|_32a)?")
+
+_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+_demangle.restype = ctypes.c_char_p  # Never freed: the process ends with its one compile.
+
+
+def probe_of(kernel: str) -> str:
+    """The name expression whose lowered name describes the kernel's parameters."""
+    return f"::__graphreel::__probe<::__graphreel::__describe<decltype({kernel})>::__type>"
+
+
+def without_probes(ptx: str) -> str:
+    return _PROBE_ENTRY.sub("", ptx)
+
+
+def demangle(symbol: str) -> str | None:
+    """None for a C name, and past the demangler's limit of about a thousand characters."""
+    text = _demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
+    return text.decode() if text else None
+
+
+def cpp_name(symbol: str) -> str:
+    """A kernel's name as a pipeline would spell it."""
+    text = (demangle(symbol) or symbol).replace("(anonymous namespace)::", "")
+    return re.sub(r"_GLOBAL__N_\w+::", "", _split(text.removeprefix("void "), "(")[0])
+
+
+def parameters_of(probe: str, sizes: Sequence[int]) -> tuple[Parameter, ...]:
+    text = demangle(probe)
+    if text is None:
+        return tuple(map(Parameter, sizes))
+    (listed,) = _template_arguments(text)
+    return tuple(map(_parameter, _template_arguments(listed), sizes))
+
+
+def _parameter(description: str, size: int) -> Parameter:
+    declared, element, pointer, const, alignment = _template_arguments(description)
+    dtype, lanes = _SCALARS.get(element), 1
+    if vector := _VECTOR.fullmatch(element):
+        dtype, lanes = _LANES[vector[1]], int(vector[2])
+    spelling = re.sub(r"^([^*&(]+) const(?=[*&]| \(| volatile)", r"const \1", declared)
+    return Parameter(
+        size, spelling, pointer == "true", const == "true", dtype, lanes, int(alignment)
+    )
+
+
+def _template_arguments(text: str) -> list[str]:
+    inside = text[text.index("<") + 1 : text.rindex(">")]
+    return [part.strip() for part in _split(inside, ",") if part.strip()]
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Splits at each separator that is outside all brackets."""
+    parts, start, depth = [], 0, 0
+    for position, character in enumerate(text):
+        if character == separator and not depth:
+            parts.append(text[start:position])
+            start = position + 1
+        depth += (character in "<({") - (character in ">)}")
+    return [*parts, text[start:]]
