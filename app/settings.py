@@ -96,3 +96,5 @@ class Settings(BaseSettings):
     """Seconds that a client may stall while sending or receiving."""
     drain_timeout: Seconds = 30
     """Seconds that SIGTERM waits for requests in progress."""
+    lease: Seconds = 5
+    """Seconds that replicas wait before they take over the state of a silent one."""

@@ -45,6 +45,9 @@ class Region(NamedTuple):
     offset: int
     size: int
 
+    def view(self, memory: Any, start: int = 0) -> np.ndarray[Any, Any]:
+        return np.ndarray(self.shape, self.dtype, memory, start + self.offset)
+
 
 class Extent(NamedTuple):
     """Bytes of a blob file."""

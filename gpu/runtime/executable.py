@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gpu.driver.interface import Driver, DriverError, Work
@@ -16,7 +16,7 @@ from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
 
-def _topology(block: Block) -> Hashable:
+def _topology(block: Block) -> object:
     return tuple((type(node.op), node.after) for node in block)
 
 

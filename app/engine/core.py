@@ -1,0 +1,242 @@
+"""The engine, as routes and commands see it. Everything here runs on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any
+
+from app.blobs import Blobs
+from app.engine.device import Device, least_busy
+from app.engine.host_memory import HostMemory
+from app.engine.pipeline import Pipeline, Stats
+from app.engine.processes import Nursery
+from app.engine.registry import Registry
+from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result
+from app.engine.tasks import spawn, to_the_end
+from app.ownership import Elsewhere
+from app.settings import Settings
+from app.store.core import Store, StoredPipeline
+from gpu.compiler.service import Compiler
+from gpu.driver.faults import STAGES
+from gpu.errors import Code, Failure
+from gpu.pipeline.plan import Values
+from gpu.runtime.messages import Discover
+
+_ISOLATED_SHARE = 8
+"""An isolated pipeline may fill this fraction of the queue, so that it cannot crowd others out."""
+
+
+class Engine:
+    def __init__(self, settings: Settings, store: Store, blobs: Blobs) -> None:
+        self.notice: str | None = None
+        self._settings = settings
+        self._store = store
+        self._blobs = blobs
+        self._max_queue = settings.max_queue
+        self._devices: builtins.list[Device] = []
+        self._resources = AsyncExitStack()
+
+    async def start(self) -> None:
+        settings = self._settings
+        async with AsyncExitStack() as resources:
+            self._host = host = HostMemory(int(settings.pinned_limit))
+            resources.callback(host.close)
+            nursery = Nursery(host.descriptor, settings.compile_timeout)
+            resources.callback(nursery.close)
+            compiler = Compiler(
+                settings.cache_dir.absolute(),
+                timeout=settings.compile_timeout,
+                memory=int(settings.compile_memory),
+                cache_limit=int(settings.cache_limit),
+            )
+            resources.callback(compiler.close)
+
+            for info in await nursery.ask(Discover(tuple(settings.device))):
+                self._devices.append(Device(info, nursery, host, settings))
+                resources.push_async_callback(self._devices[-1].stop)
+            await asyncio.gather(*(device.main.start() for device in self._devices))
+            compiler.start()
+            if "auto" in settings.device and self._devices[0].info.kind == "software":
+                self.notice = "No NVIDIA driver is installed: kernels run on the software device."
+
+            registry = Registry(settings, self._store, self._blobs, compiler, host, self._devices)
+            resources.push_async_callback(registry.close)
+            self._registry, self._queue, self.loaded = registry, registry.queue, registry.loaded
+            self._resources = resources.pop_all()
+
+    async def stop(self) -> None:
+        """Saves every session, then ends the workers."""
+        await self._resources.aclose()
+
+    @property
+    def ready(self) -> bool:
+        return any(device.main.cache for device in self._devices)
+
+    @property
+    def queued(self) -> int:
+        return self._queue.length
+
+    # Replays
+
+    def replay(
+        self, pipeline: Pipeline, inputs: Mapping[str, Any], options: Options, done: Done
+    ) -> None:
+        """Calls `done` exactly once, maybe at once. The inputs must not change until then."""
+        try:
+            if self._queue.length >= self._max_queue or pipeline.isolated:
+                self._admit(pipeline)
+            replay = pipeline.prepare(inputs, options, done)
+        except Exception as error:
+            failure = _as_failure(error)
+            pipeline.blame(failure)
+            return done(failure)
+        self._queue.length += 1
+        pipeline.references += 1
+        if pipeline.takes_turns:
+            spawn(self._take_turn(replay))
+        elif len(replay.devices) == 1:
+            replay.devices[0].submit(replay)
+        else:
+            least_busy(replay).submit(replay)
+        return None
+
+    async def run(self, pipeline: Pipeline, inputs: Mapping[str, Any], options: Options) -> Result:
+        """`replay` for callers that can wait, and need outputs that last."""
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+
+        def done(outcome: Outcome) -> None:
+            if future.cancelled():
+                return
+            if isinstance(outcome, Result):
+                outputs = {name: view.copy() for name, view in outcome.outputs.items()}
+                future.set_result(outcome._replace(outputs=outputs))
+            else:
+                future.set_exception(outcome)
+
+        self.replay(pipeline, inputs, options, done)
+        return await future
+
+    def _admit(self, pipeline: Pipeline) -> None:
+        limit = self._max_queue
+        if self._queue.length >= limit:
+            raise Failure(Code.Overloaded, f"{limit} replays are queued already", limit=limit)
+        if pipeline.references > (share := max(1, limit // _ISOLATED_SHARE)):
+            detail = f"the pipeline is isolated, and {share} of its replays are queued already"
+            raise Failure(Code.Overloaded, detail, limit=share)
+
+    async def _take_turn(self, replay: Replay) -> None:
+        pipeline = replay.pipeline
+        if not pipeline.program.state:
+            async with pipeline.turn:
+                return await replay.run_on(least_busy(replay))
+        try:
+            await self._registry.sessions(pipeline).replay(replay)
+        except Elsewhere as elsewhere:
+            replay.end(elsewhere)
+        except Exception as error:
+            replay.end(_as_failure(error))
+        return None
+
+    # Pipelines
+
+    async def submit(
+        self, document: dict[str, Any], *, name: str | None = None, replace: bool = False
+    ) -> tuple[Pipeline, bool]:
+        """Also says whether the name is new."""
+        return await to_the_end(self._registry.submit(document, name, replace))
+
+    async def pipeline(self, name: str) -> Pipeline:
+        return self.loaded.get(name) or await to_the_end(self._registry.get(name))
+
+    async def delete(self, name: str) -> None:
+        await to_the_end(self._registry.delete(name))
+
+    async def describe(self, name: str) -> dict[str, Any]:
+        """It need not compile, and for a loaded pipeline needs no database."""
+        if pipeline := self.loaded.get(name):
+            dims = pipeline.program.dims
+            return self._describe(StoredPipeline(name, pipeline.digest, pipeline.document, dims))
+        return self._describe(await self._registry.stored(name))
+
+    async def list(
+        self, limit: int, cursor: str | None
+    ) -> tuple[builtins.list[dict[str, Any]], str | None]:
+        page, following = await self._store.page(limit, cursor)
+        return [self._describe(stored) for stored in page], following
+
+    def _describe(self, stored: StoredPipeline) -> dict[str, Any]:
+        pipeline = self.loaded.get(stored.name)
+        stats = pipeline.stats if pipeline else Stats()
+        counters = {name: value for name, value in vars(stats).items() if name != "latency"}
+        isolated = bool(pipeline and pipeline.isolated)
+        return {**stored._asdict(), "isolated": isolated, "stats": counters}
+
+    async def graph(self, pipeline: Pipeline, given: Values) -> dict[str, Any]:
+        """With no values, the graph that was captured last."""
+        values = pipeline.program.placeholders(given or pipeline.last or {})
+        shape = pipeline.shape(values)
+        holders = (d for d in pipeline.devices if d.main.cache and shape in d.main.cache.pools)
+        station = next(holders, pipeline.devices[0]).main
+
+        async def read_back() -> Any:
+            with _using(pipeline):
+                return await station.command(lambda cache: cache.warm(shape, values, describe=True))
+
+        return dict(await to_the_end(read_back()))
+
+    # State
+
+    async def read_state(self, pipeline: Pipeline, session: str) -> tuple[Arrays, int]:
+        _require_state(pipeline)
+        return await to_the_end(self._registry.sessions(pipeline).read(pipeline, session))
+
+    async def write_state(
+        self, pipeline: Pipeline, session: str, arrays: Arrays | None, if_version: int | None = None
+    ) -> int:
+        """None resets it. Returns the new version."""
+        _require_state(pipeline)
+        sessions = self._registry.sessions(pipeline)
+        return await to_the_end(sessions.write(pipeline, session, arrays, if_version))
+
+    # Devices
+
+    def devices(self) -> builtins.list[dict[str, Any]]:
+        return [device.describe() for device in self._devices]
+
+    @property
+    def pinned(self) -> int:
+        """Bytes of host memory in staging and state."""
+        return self._host.used
+
+    def inject(self, stage: str, status: int, times: int) -> None:
+        self._host.arena.inject(stage, status, times)
+
+    def clear_faults(self) -> None:
+        for stage in STAGES:
+            self.inject(stage, 0, 0)
+
+
+@contextmanager
+def _using(pipeline: Pipeline) -> Iterator[None]:
+    pipeline.references += 1
+    try:
+        yield
+    finally:
+        pipeline.release()
+
+
+def _require_state(pipeline: Pipeline) -> None:
+    if not pipeline.program.state:
+        hint = 'Only a pipeline with a "state" section has any.'
+        raise Failure(Code.NotFound, f"pipeline '{pipeline.name}' has no state", hint=hint)
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    logging.getLogger("graphreel").error("a replay raised", exc_info=error)
+    return Failure(Code.Internal, f"the engine raised {error!r}")

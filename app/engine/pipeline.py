@@ -1,0 +1,230 @@
+"""One generation of a pipeline: its program, the shapes it has seen, and how it has behaved."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from gpu.pipeline.document import digest_of
+from gpu.pipeline.program import Program
+
+from app.engine.replay import Done, Options, Replay
+from gpu.errors import Code, Failure
+from gpu.pipeline.plan import Layout, Values
+from gpu.pipeline.problems import did_you_mean
+from gpu.pipeline.types import misfit
+
+if TYPE_CHECKING:
+    from app.engine.device import Device
+
+MODES = ("graph", "eager", "check")
+MAX_LAUNCHES = 1_000_000_000
+_SHAPES_REMEMBERED = 1024
+_STRIKES = 3
+_STRIKE_SECONDS = 60
+_CLEAN_RUN = 1000
+
+_numbers = itertools.count(1)
+
+
+@dataclass
+class Queue:
+    """Counts the replays of all pipelines that have been admitted and have not ended."""
+
+    length: int = 0
+
+
+@dataclass
+class Stats:
+    replays: int = 0
+    captures: int = 0
+    updates: int = 0
+    """Captures that reused an evicted exec."""
+    graphs: int = 0
+    failures: int = 0
+    queue_ns: int = 0
+    run_ns: int = 0
+    latency: list[int] = field(default_factory=lambda: [0] * 64)
+    """Replays by the bit length of their nanoseconds."""
+
+
+@dataclass(eq=False)
+class Shape:
+    """Stands for all the requests that one graph serves. There is one at a time for each key."""
+
+    pipeline: Pipeline
+    layout: Layout
+    dims: Values
+    eager: bool
+
+
+class Pipeline:
+    def __init__(
+        self,
+        name: str,
+        digest: str,
+        document: dict[str, Any],
+        program: Program,
+        pickled: Mapping[int, bytes],
+        devices: tuple[Device, ...],
+        queue: Queue,
+    ) -> None:
+        self.number = next(_numbers)
+        self.name = name
+        self.digest = digest
+        self.document = document
+        self.program = program
+        self.pickled = pickled
+        """The program for each architecture, ready to send."""
+        self.devices = devices
+        self.queue = queue
+        self.stats = Stats()
+        self.isolated = False
+        self.deleted = False
+        self.takes_turns = bool(program.state) or program.exclusive
+        """All its lanes share memory that a replay writes."""
+        self.turn = asyncio.Lock()
+        self.holds_state = False
+        """A session's state is nowhere but in this generation's device memory."""
+        offsets = {name: region.offset for name, region in program.state.items()}
+        self.schema = digest_of({"state": document.get("state"), "offsets": offsets})
+        """Equal for generations that can take over each other's state."""
+        self.last: Values | None = None
+        """What it was last captured for."""
+        self.references = 1
+        """One is the registry's, for as long as this generation has the name."""
+        self.on_unused: Callable[[], object] | None = None
+
+        self._tensors = [
+            (name, declared.dtype, declared.default)
+            for name, declared in program.inputs.items()
+            if declared.shape is not None
+        ]
+        self._scalar_names = frozenset(program.scalars)
+        self._pack = struct.Struct(program.scalar_format).pack
+        self._structural = [program.scalars.index(name) for name in program.structural]
+        self._default_scalars: tuple[int | float, ...] | None = None
+        self._shapes: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
+        self._find_shape = lru_cache(_SHAPES_REMEMBERED)(self._work_out_shape)
+        self._strikes: deque[float] = deque(maxlen=_STRIKES)
+        self._clean_run = 0
+
+    def prepare(self, inputs: Mapping[str, Any], options: Options, done: Done) -> Replay:
+        """Checks a request."""
+        arrays, shapes = [], []
+        given = 0
+        for name, dtype, default in self._tensors:
+            array = inputs.get(name)
+            if array is None:
+                array = default
+            else:
+                given += 1
+            if not isinstance(array, np.ndarray) or array.dtype != dtype:
+                self._check_names(inputs)
+                got = "nothing" if array is None else str(getattr(array, "dtype", "a number"))
+                raise misfit(name, f"a tensor of {dtype}", got)
+            arrays.append(array)
+            shapes.append(array.shape)
+
+        if given < len(inputs):
+            self._check_names(inputs)
+            named = {name: inputs[name] for name in self._scalar_names if name in inputs}
+            scalars = self.program.check_scalars(named)
+        else:
+            if self._default_scalars is None:
+                self._default_scalars = self.program.check_scalars({})
+            scalars = self._default_scalars
+
+        structural = tuple([scalars[at] for at in self._structural]) if self._structural else ()
+        plain = options.mode == "graph" and options.outputs is None and options.launches == 1
+        buffers = () if plain else self._check_options(options)
+        shape = self._find_shape(tuple(shapes), structural, buffers, options.mode != "graph")
+        if options.fits:
+            outputs = shape.layout.outputs
+            wanted = options.outputs
+            options.fits(outputs if wanted is None else {name: outputs[name] for name in wanted})
+        return Replay(shape, arrays, self._pack(*scalars), options, done)
+
+    def shape(self, values: Values, buffers: tuple[str, ...] = (), eager: bool = False) -> Shape:
+        layout = self.program.layout(values, buffers)
+        dims = {name: values[name] for name in self.program.dims}
+        fresh = Shape(self, layout, dims, eager)
+        return self._shapes.setdefault((layout.key, buffers, eager), fresh)
+
+    def eager_twin(self, shape: Shape) -> Shape:
+        twin = replace(shape, eager=True)
+        return self._shapes.setdefault((shape.layout.key, (), True), twin)
+
+    def _work_out_shape(
+        self,
+        shapes: tuple[tuple[int, ...], ...],
+        structural: tuple[int | float, ...],
+        buffers: tuple[str, ...],
+        eager: bool,
+    ) -> Shape:
+        names = (name for name, _, _ in self._tensors)
+        dims = self.program.read_dims(dict(zip(names, shapes, strict=True)))
+        scalars = dict(zip(self.program.structural, structural, strict=True))
+        return self.shape({**dims, **scalars}, buffers, eager)
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> None:
+        known = self.program.inputs
+        if not inputs.keys() <= known.keys():
+            raise unknown_name("input", next(name for name in inputs if name not in known), known)
+
+    def _check_options(self, options: Options) -> tuple[str, ...]:
+        """Returns the buffers that are wanted as outputs."""
+        if options.mode not in MODES:
+            raise misfit("mode", "graph, eager or check", options.mode)
+        if not 1 <= options.launches <= MAX_LAUNCHES:
+            raise misfit("launches", f"1 to {MAX_LAUNCHES}", str(options.launches))
+        buffers = set(options.outputs or ()) - self.program.outputs.keys()
+        for name in sorted(buffers):
+            if name not in self.program.buffers:
+                raise unknown_name("output", name, self.program.outputs)
+            if options.mode == "graph":
+                failure = misfit("outputs", "names of outputs", f"the buffer '{name}'")
+                failure.hint = 'Replay with "mode": "eager" to read a buffer.'
+                raise failure
+        return tuple(sorted(buffers))
+
+    def blame(self, failure: Failure) -> None:
+        failure.pipeline = self.name
+        self.stats.failures += failure.code.value.recorded
+
+    def release(self) -> None:
+        self.references -= 1
+        if not self.references and self.on_unused:
+            self.on_unused()
+
+    def strike(self) -> None:
+        """Notes a fault or a timeout. Too many in a minute isolate the pipeline."""
+        self._strikes.append(time.monotonic())
+        self._clean_run = 0
+        if len(self._strikes) == _STRIKES:
+            self.isolated |= self._strikes[-1] - self._strikes[0] < _STRIKE_SECONDS
+
+    def note_clean_replay(self) -> None:
+        self._clean_run += 1
+        if self._clean_run >= _CLEAN_RUN:
+            self.isolated = False
+            self._strikes.clear()
+
+
+def unknown_name(kind: str, name: str, known: Mapping[str, object]) -> Failure:
+    return Failure(
+        Code.InvalidParameter,
+        f"there is no {kind} {name[:80]!r}{did_you_mean(name, known)}",
+        field=name[:80],
+        expected=f"one of: {', '.join(itertools.islice(known, 50))}" if known else f"no {kind}",
+        got=name[:80],
+    )

@@ -1,0 +1,151 @@
+"""One request on its way through the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import struct
+from collections.abc import Callable, Mapping
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from gpu.errors import Failure
+from gpu.pipeline.plan import Region, Values
+from gpu.runtime.messages import STATELESS
+
+if TYPE_CHECKING:
+    from app.engine.device import Device
+    from app.engine.link import Crash
+    from app.engine.pipeline import Shape
+    from app.ownership import Elsewhere
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Options(NamedTuple):
+    mode: str = "graph"
+    outputs: tuple[str, ...] | None = None
+    launches: int = 1
+    session: str = "default"
+    if_version: int | None = None
+    fits: Callable[[Mapping[str, Region]], None] | None = None
+    """Sees the outputs' types and shapes before anything runs, and may refuse them."""
+
+
+class Result(NamedTuple):
+    outputs: Arrays
+    """Views of a lane's staging, valid only until the callback returns."""
+    device: str
+    mode: str
+    captured: bool
+    queue_us: int
+    run_us: int
+    state_version: int | None = None
+    stdout: str | None = None
+    findings: list[dict[str, Any]] | None = None
+
+
+Outcome: TypeAlias = "Result | Failure | Elsewhere"
+Done: TypeAlias = Callable[[Outcome], None]
+
+
+class Replay:
+    """It keeps the request's inputs until it ends, so that it can be run again after a fault."""
+
+    captured = False
+    move = STATELESS
+    launched = 0
+    workers_lost = 0
+    time_limit: float | None = None
+    """In place of the server's replay timeout."""
+    _conclude: Callable[[Outcome], Outcome] | None = None
+    watcher: asyncio.Future[Crash | None] | None = None
+    """Tells a worker that runs one replay at a time how this one left it."""
+
+    def __init__(
+        self, shape: Shape, arrays: list[NDArray[Any]], scalars: bytes, options: Options, done: Done
+    ) -> None:
+        self.shape = shape
+        self.pipeline = shape.pipeline
+        self.arrays = arrays
+        self.scalars = scalars
+        self.options = options
+        self.done = done
+        self.devices: tuple[Device, ...] = shape.pipeline.devices
+        """Those that may still be tried."""
+        self.arrived = perf_counter_ns()
+
+    def values(self) -> Values:
+        program = self.pipeline.program
+        scalars = struct.unpack(program.scalar_format, self.scalars)
+        return {**self.shape.dims, **dict(zip(program.scalars, scalars, strict=True))}
+
+    @property
+    def repeatable(self) -> bool:
+        return self.move is STATELESS or self.pipeline.program.checkpoint
+
+    async def run_on(
+        self, device: Device, commit: Callable[[Outcome], Outcome] = lambda outcome: outcome
+    ) -> None:
+        """Returns once it has ended. `commit` has the last word on the outcome."""
+        ended = asyncio.Event()
+
+        def conclude(outcome: Outcome) -> Outcome:
+            ended.set()
+            return commit(outcome)
+
+        self._conclude = conclude
+        device.submit(self)
+        await ended.wait()
+
+    def succeed(
+        self,
+        outputs: Arrays,
+        device: str,
+        run_ns: int,
+        stdout: str | None = None,
+        findings: list[dict[str, Any]] | None = None,
+    ) -> None:
+        options = self.options
+        if options.outputs is not None:
+            outputs = {name: outputs[name] for name in options.outputs}
+        queue_ns = self.launched - self.arrived
+        stats = self.pipeline.stats
+        stats.queue_ns += queue_ns
+        stats.run_ns += run_ns
+        result = Result(
+            outputs,
+            device,
+            options.mode,
+            self.captured,
+            queue_ns // 1000,
+            run_ns // 1000,
+            None,
+            stdout,
+            findings,
+        )
+        self.end(result)
+
+    def end(self, outcome: Outcome) -> None:
+        """Called exactly once."""
+        if self._conclude:
+            outcome, self._conclude = self._conclude(outcome), None
+        if self.watcher:
+            self.watcher.set_result(None)
+        self.settle(outcome)
+
+    def settle(self, outcome: Outcome) -> None:
+        pipeline = self.pipeline
+        if isinstance(outcome, Result):
+            pipeline.stats.replays += 1
+            pipeline.stats.latency[(perf_counter_ns() - self.arrived).bit_length()] += 1
+        elif isinstance(outcome, Failure):
+            pipeline.blame(outcome)
+        pipeline.queue.length -= 1
+        try:
+            self.done(outcome)
+        except Exception:  # One client's trouble must not strand the replays beside it.
+            logging.getLogger("graphreel").exception("could not deliver a replay's outcome")
+        pipeline.release()
