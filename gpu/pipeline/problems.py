@@ -10,6 +10,7 @@ from gpu.errors import Code, Failure
 
 MAX_PROBLEMS = 100
 _MAX_CANDIDATES = 500
+_MAX_TEXT = 1000
 
 
 class Problems:
@@ -18,7 +19,7 @@ class Problems:
 
     def add(self, pointer: str, detail: str) -> None:
         """Raises at once when there are so many that more would help nobody."""
-        self._found[pointer, detail] = None
+        self._found[_sendable(pointer), _sendable(detail)] = None
         if len(self._found) == MAX_PROBLEMS:
             self.raise_if_any()
 
@@ -31,6 +32,11 @@ class Problems:
             summary += f" (and {len(others)} more)"
         errors = [{"pointer": pointer, "detail": detail} for pointer, detail in self._found]
         raise Failure(Code.Validation, summary, errors=errors)
+
+
+def _sendable(text: str) -> str:
+    """A document's keys may be of any length, and may not be valid Unicode."""
+    return text[:_MAX_TEXT].encode(errors="replace").decode()
 
 
 def child(pointer: str, *keys: str | int) -> str:

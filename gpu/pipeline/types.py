@@ -30,7 +30,7 @@ SAFETENSORS_DTYPES: Mapping[str, DType] = {
 }
 DTYPES: Mapping[str, DType] = {dtype.name: dtype for dtype in SAFETENSORS_DTYPES.values()}
 
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _EXACT_IN_FLOAT = 2**53
 
 
@@ -81,6 +81,10 @@ def to_scalar(value: object, dtype: DType, field: str) -> int | float:
     return _to_float(value, dtype, field)
 
 
+def encode(value: object, dtype: DType, field: str) -> bytes:
+    return np.array(to_scalar(value, dtype, field), dtype).tobytes()
+
+
 def _to_integer(value: object, dtype: DType, field: str) -> int:
     low, high = INTEGER_RANGES[dtype]
     number = value
@@ -97,8 +101,8 @@ def _to_integer(value: object, dtype: DType, field: str) -> int:
 
 
 def _to_float(value: object, dtype: DType, field: str) -> float:
-    if isinstance(value, str) and value in _NON_FINITE:
-        return _NON_FINITE[value]
+    if isinstance(value, str) and value in NON_FINITE:
+        return NON_FINITE[value]
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise misfit(field, f"a number ({dtype.name})", brief(value))
     if abs(value) <= _LARGEST[dtype]:
@@ -142,7 +146,7 @@ def _convert_at_once(elements: list[Any], dtype: DType) -> Array | None:
             plain = kinds <= {bool if dtype.kind == "b" else int}
             return np.array(elements, dtype) if plain else None
         if str in kinds:
-            elements = [_NON_FINITE.get(e, e) if type(e) is str else e for e in elements]
+            elements = [NON_FINITE.get(e, e) if type(e) is str else e for e in elements]
             kinds = set(map(type, elements))
         if not kinds <= {int, float}:
             return None

@@ -1,0 +1,43 @@
+"""From a pipeline document to a program: parse, lower, compile, then check against the code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpu.driver.interface import DeviceInfo
+from gpu.pipeline.binder import Binder
+from gpu.pipeline.document import parse
+from gpu.pipeline.model import ComputeStep, walk
+from gpu.pipeline.modules import Compile, Modules
+from gpu.pipeline.program import Program
+from gpu.pipeline.stored import BlobPath
+
+
+def build(
+    document: dict[str, Any],
+    *,
+    compile: Compile,
+    device: DeviceInfo,
+    blob_path: BlobPath,
+    max_nodes: int,
+    max_depth: int,
+) -> Program:
+    """Blocks while it compiles. Raises only Failure."""
+    parsed = parse(document, blob_path=blob_path, max_depth=max_depth)
+    if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
+        from gpu.compiler.compute import lower  # Most pipelines never pay for this import.
+
+        parsed = lower(parsed)
+    modules = Modules(parsed, compile, device.arch)
+    bound = Binder(parsed, modules, device.limits)
+    return Program(
+        parsed,
+        tasks=bound.tasks,
+        hidden=bound.hidden,
+        fresh=bound.fresh,
+        alarms=tuple(bound.alarms),
+        modules=tuple(modules.binaries),
+        variables=modules.variables,
+        exclusive=bound.exclusive,
+        max_nodes=max_nodes,
+    )

@@ -1,0 +1,187 @@
+"""Steps that were checked against real signatures. Given values, each becomes an op of a plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from gpu.errors import Failure
+from gpu.pipeline.expressions import Expression
+from gpu.pipeline.model import Scalar
+from gpu.pipeline.modules import Kernel
+from gpu.pipeline.plan import Address, Copy, Fill, Home, Launch, Values
+from gpu.pipeline.sizes import Check, Count, Geometry, value_of
+from gpu.pipeline.types import DTYPES, DType, encode
+
+
+class Place(NamedTuple):
+    """An address whose offset is still symbolic."""
+
+    home: Home
+    name: str
+    offset: Expression
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.offset.names
+
+    def resolve(self, values: Values) -> Address:
+        return Address(self.home, self.name, value_of(self.offset, values, self.name))
+
+
+class Number(NamedTuple):
+    """A value that depends on the request, and the type that it is passed as."""
+
+    value: Expression | Scalar
+    dtype: DType
+    field: str
+    signless: bool = False
+    """Where only the size is known, an unsigned `dtype` takes negative values too."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset([self.value.name]) if isinstance(self.value, Scalar) else self.value.names
+
+    def resolve(self, values: Values) -> bytes:
+        if isinstance(self.value, Scalar):
+            return encode(values[self.value.name], self.dtype, self.field)
+        number = value_of(self.value, values, self.field)
+        dtype = DTYPES[self.dtype.name[1:]] if self.signless and number < 0 else self.dtype
+        return encode(number, dtype, self.field)
+
+
+Slot: TypeAlias = bytes | Place | Number
+Measure: TypeAlias = Count | Geometry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """One node."""
+
+    step: str | None
+    requires: tuple[Check, ...] = ()
+    reads: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()
+    overwrites: frozenset[str] = frozenset()
+    """What it writes whole without reading, so that its earlier contents do not matter."""
+
+    @property
+    def measure(self) -> Measure:
+        """The sizes that a graph is captured for."""
+        raise NotImplementedError
+
+    @property
+    def slots(self) -> tuple[Slot | Check, ...]:
+        """What a patch evaluates again."""
+        raise NotImplementedError
+
+    def _op(self, values: Values) -> Launch | Copy | Fill | None:
+        raise NotImplementedError
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """All that its op depends on at given sizes."""
+        parts = (*self.slots, *self.requires)
+        return frozenset[str]().union(*(p.names for p in parts if not isinstance(p, bytes)))
+
+    def make(self, values: Values) -> Launch | Copy | Fill | None:
+        """None where there is nothing to do."""
+        try:
+            for check in self.requires:
+                check.verify(values)
+            return self._op(values)
+        except Failure as failure:
+            failure.step = self.step
+            raise
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchAction(Action):
+    kernel: Kernel
+    geometry: Geometry
+    args: tuple[Slot, ...]
+    read_only: tuple[int, ...] = ()
+    checks: tuple[Check, ...] = ()
+    """Unlike `requires`, these need not hold where the launch is skipped."""
+
+    @property
+    def measure(self) -> Measure:
+        return self.geometry
+
+    @property
+    def slots(self) -> tuple[Slot | Check, ...]:
+        return *self.args, *self.checks
+
+    def _op(self, values: Values) -> Launch | None:
+        if (sizes := self.geometry.measure(values)) is None:
+            return None
+        for check in self.checks:
+            check.verify(values)
+        args = tuple([arg if isinstance(arg, bytes) else arg.resolve(values) for arg in self.args])
+        name, module, signature, *_ = self.kernel
+        return Launch(module, signature.symbol, name, *sizes, args, self.read_only)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyAction(Action):
+    target: Place
+    source: Place
+    size: Count
+
+    @property
+    def measure(self) -> Measure:
+        return self.size
+
+    @property
+    def slots(self) -> tuple[Slot | Check, ...]:
+        return self.target, self.source
+
+    def _op(self, values: Values) -> Copy | None:
+        size = self.size.measure(values)
+        return (
+            Copy(self.target.resolve(values), self.source.resolve(values), size) if size else None
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillAction(Action):
+    target: Place
+    element: bytes | Number
+    size: Count
+
+    @property
+    def measure(self) -> Measure:
+        return self.size
+
+    @property
+    def slots(self) -> tuple[Slot | Check, ...]:
+        return self.target, self.element
+
+    def _op(self, values: Values) -> Fill | None:
+        if not (size := self.size.measure(values)):
+            return None
+        element = self.element if isinstance(self.element, bytes) else self.element.resolve(values)
+        value = int.from_bytes(element, "little")
+        return Fill(self.target.resolve(values), value, len(element), size // len(element))
+
+
+@dataclass(frozen=True)
+class Unroll:
+    count: Count
+    variable: str | None
+    body: tuple[Task, ...]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An `if`, or a `while` where it has a `retest`. A test's first argument is the condition."""
+
+    test: LaunchAction
+    retest: LaunchAction | None
+    progress: str
+    """The tensor in which the tests leave their decision."""
+    bodies: tuple[tuple[Task, ...], ...]
+
+
+Task: TypeAlias = Action | Unroll | Decision

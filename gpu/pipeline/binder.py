@@ -1,0 +1,337 @@
+"""Turns steps into actions: finds each kernel, checks its arguments, and adds hidden tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from gpu.driver.interface import LaunchLimits
+from gpu.errors import Code, Failure
+from gpu.pipeline.actions import (
+    CopyAction,
+    Decision,
+    FillAction,
+    LaunchAction,
+    Number,
+    Place,
+    Slot,
+    Task,
+    Unroll,
+)
+from gpu.pipeline.arguments import Arguments, Window, number_as, window_of
+from gpu.pipeline.expressions import (
+    ONE,
+    ZERO,
+    Expression,
+    ExpressionError,
+    integer,
+    maximum,
+    minimum,
+    product,
+)
+from gpu.pipeline.model import (
+    STATUS,
+    CopyStep,
+    FillStep,
+    IfStep,
+    KernelStep,
+    Origin,
+    Parsed,
+    Reference,
+    RepeatStep,
+    Requirement,
+    Scalar,
+    Step,
+    Tensor,
+    WhileStep,
+    spell,
+    walk,
+)
+from gpu.pipeline.modules import FILL64, TEST_IF, TEST_WHILE, Modules
+from gpu.pipeline.plan import Alarm, Home
+from gpu.pipeline.problems import Problems, child
+from gpu.pipeline.sizes import Check, Count, Geometry, open_checks
+from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
+
+_BYTE, _WORD, _LONG = DTYPES["uint8"], DTYPES["uint32"], DTYPES["uint64"]
+
+
+class Binder:
+    def __init__(self, parsed: Parsed, modules: Modules, limits: LaunchLimits) -> None:
+        self._parsed = parsed
+        self._modules = modules
+        self._limits = limits
+        self._problems = Problems()
+        self._windows: dict[Reference, Window] = {}
+        self._geometries: dict[Geometry, None] = {}
+        self._variables: set[str | None] = set()
+        self.alarms = list(parsed.alarms)
+        self.hidden: dict[str, Tensor] = {}
+        self.exclusive = False
+
+        self._written = {name for step in walk(parsed.steps) for name in self._writes_of(step)}
+        self.fresh = frozenset(self._written & parsed.constants.keys())
+        """The constants of which each lane needs its own copy."""
+        self._tensors = {**parsed.tensors, STATUS: Tensor(_WORD, (ONE,))}
+        for name in parsed.outputs:
+            if name not in self._written:
+                self._problems.add(child("/outputs", name), f"no step writes the output '{name}'")
+        self.tasks = (*self._set_variables(), *self._tasks(parsed.steps))
+        self._problems.raise_if_any()
+        if self.alarms:
+            self.hidden[STATUS] = self._tensors[STATUS]
+
+    def _writes_of(self, step: Step) -> set[str]:
+        if isinstance(step, CopyStep | FillStep):
+            return {step.target.tensor}
+        if not isinstance(step, KernelStep):
+            return set()
+        kernel = self._modules.kernel(step.origin, step.kernel, step.label)
+        parameters = kernel.signature.parameters
+        Arguments(step.kernel, step.label, {}).check_count(parameters, len(step.args))
+        return step.writes | {
+            arg.tensor
+            for arg, parameter in zip(step.args, parameters, strict=True)
+            if isinstance(arg, Reference) and not parameter.const and arg.tensor not in step.reads
+        }
+
+    def _window(self, reference: Reference) -> Window:
+        if reference not in self._windows:
+            name, home = reference.tensor, Home.LANE
+            if name in self._parsed.state:
+                home = Home.STATE
+            elif name in self._parsed.constants and name not in self.fresh:
+                home = Home.CONSTANT
+            self._windows[reference] = window_of(reference, self._tensors[name], home)
+        return self._windows[reference]
+
+    def _hide(self, name: str, tensor: Tensor) -> Window:
+        self.hidden[name] = self._tensors[name] = tensor
+        return self._window(Reference(name))
+
+    def _tasks(self, steps: Iterable[Step]) -> tuple[Task, ...]:
+        tasks: list[Task] = []
+        for step in steps:
+            try:
+                tasks += self._bind(step)
+            except ExpressionError as error:
+                self._problems.add(step.pointer, str(error))
+            except Failure as failure:
+                if failure.code is Code.InvalidParameter:
+                    failure.step = failure.step or step.label
+                raise
+        return tuple(tasks)
+
+    def _bind(self, step: Step) -> Iterator[Task]:
+        match step:
+            case KernelStep():
+                yield self._launch(step)
+            case CopyStep():
+                yield from self._copies(step)
+            case FillStep():
+                yield self._fill(self._window(step.target), step.value, step.label)
+            case RepeatStep():
+                self._variables.add(step.variable)
+                count = Count(step.count, "repeat", step.label)
+                if not count.names:
+                    count.measure({})
+                yield Unroll(count, step.variable, self._tasks(step.steps))
+            case WhileStep() | IfStep():
+                yield self._decision(step)
+
+    def _launch(self, step: KernelStep) -> LaunchAction:
+        kernel = self._modules.kernel(step.origin, step.kernel, step.label)
+        arguments = Arguments(step.kernel, step.label, self._parsed.inputs)
+        tensors: dict[int, str] = {}
+        for index, parameter in enumerate(kernel.signature.parameters):
+            if isinstance(arg := step.args[index], Reference):
+                arguments.add_tensor(parameter, arg, self._window(arg))
+                tensors[index] = arg.tensor
+            else:
+                arguments.add_value(parameter, arg)
+        written = self._writes_of(step)
+        geometry = Geometry(
+            *(step.grid, step.block, step.covers, step.shared),
+            *(kernel.signature, self._limits, step.kernel, step.label),
+        )
+        if geometry not in self._geometries:
+            geometry.check_fixed_sizes()
+            self._geometries[geometry] = None
+        return LaunchAction(
+            step=step.label,
+            kernel=kernel,
+            geometry=geometry,
+            args=tuple(arguments.slots),
+            read_only=tuple(index for index, name in tensors.items() if name not in written),
+            requires=open_checks(step.requires, step.label),
+            checks=open_checks(arguments.requirements, step.label),
+            reads=kernel.reads.union(tensors.values()),
+            # Alarms are raised by an atomic, so their order does not matter.
+            writes=kernel.writes | written - {STATUS},
+            overwrites=step.overwrites,
+        )
+
+    def _support(
+        self, name: str, step: str | None, threads: Expression, *args: Slot
+    ) -> LaunchAction:
+        kernel = self._modules.kernel(Origin.SUPPORT, name, step)
+        block = ONE if threads == ONE else integer(256)
+        sizes = (threads,), (block,), True, ZERO
+        geometry = Geometry(*sizes, kernel.signature, self._limits, name, step)
+        return LaunchAction(step=step, kernel=kernel, geometry=geometry, args=args)
+
+    def _copies(self, step: CopyStep) -> Iterator[Task]:
+        source, target = self._window(step.source), self._window(step.target)
+        if source.tensor.dtype != target.tensor.dtype:
+            self._problems.add(
+                step.pointer,
+                f"cannot copy {spell(*source.tensor)} to {spell(*target.tensor)}; "
+                "a compute step converts between types",
+            )
+            return
+        what = f"the number of elements of {step.target}, to hold {step.source},"
+        fits = Requirement(
+            target.elements, source.elements, source.elements, step.target.tensor, what
+        )
+        checks = open_checks((*source.requirements, *target.requirements, fits), step.label)
+        if not _may_overlap(source, target):
+            yield _copy(target, source, source.size, step.label, checks)
+            return
+        # A memcpy between overlapping ranges is undefined, so this one goes by way of scratch.
+        room = product(source.tensor.shape)
+        if not source.elements.names & self._variables:
+            room = maximum(minimum(source.elements, room), 0)
+        scratch = self._hide(f"${step.source.tensor}[{room}]", Tensor(source.tensor.dtype, (room,)))
+        yield _copy(scratch, source, source.size, step.label, checks)
+        yield _copy(target, scratch, source.size, step.label, checks)
+
+    def _fill(
+        self, target: Window, value: Scalar | Expression | float | bool, step: str | None
+    ) -> FillAction | LaunchAction:
+        dtype, name = target.tensor.dtype, target.place.name
+        field = (value.name if isinstance(value, Scalar | Expression) else None) or "value"
+        element = number_as(value, dtype, self._parsed.inputs, field)
+        if element is None:
+            got = "a float scalar" if isinstance(value, Scalar) else brief(value)
+            raise misfit(field, f"of a kind that {dtype.name} takes", got)
+        if isinstance(element, bytes) and element[:4] == element[4:]:
+            element = element[:4]
+        action: FillAction | LaunchAction
+        if (len(element) if isinstance(element, bytes) else dtype.itemsize) <= 4:
+            size = Count(target.size, name, step)
+            action = FillAction(step=step, target=target.place, element=element, size=size)
+        else:
+            count = Number(target.elements, _LONG, name)
+            action = self._support(FILL64, step, target.elements, target.place, element, count)
+        return replace(
+            action,
+            requires=open_checks(target.requirements, step),
+            writes=frozenset([name]),
+            overwrites=frozenset([name] if target.whole else []),
+        )
+
+    def _decision(self, step: WhileStep | IfStep) -> Decision:
+        flag, requirements = self._flag(step)
+        progress = self._hide(f"$progress{step.pointer}", Tensor(_LONG, (integer(2),))).place
+        width = encode(flag.tensor.dtype.itemsize, _WORD, "width")
+
+        def test(kernel: str, *more: Slot) -> LaunchAction:
+            return replace(
+                self._support(kernel, step.label, ONE, b"", progress, flag.place, width, *more),
+                checks=open_checks(requirements, step.label),
+                reads=frozenset([flag.place.name, *([STATUS] if more else [])]),
+                writes=frozenset([progress.name]),
+            )
+
+        if isinstance(step, IfStep):
+            bodies = self._tasks(step.steps), self._tasks(step.otherwise)
+            return Decision(test(TEST_IF), None, progress.name, bodies)
+        limit = Number(step.limit, _LONG, "max")
+        shown = str(step.limit) if limit.names else int.from_bytes(limit.resolve({}), "little")
+        detail = f"'{step.flag}' was still set after {shown} rounds"
+        self.alarms.append(Alarm(Code.LoopLimit.name, step.label, detail, {"limit": shown}))
+        rest = limit, Place(Home.LANE, STATUS, ZERO), encode(len(self.alarms), _WORD, "alarm")
+        first, again = test(TEST_WHILE, *rest, b"\1"), test(TEST_WHILE, *rest, b"\0")
+        return Decision(first, again, progress.name, (self._tasks(step.steps),))
+
+    def _flag(self, step: WhileStep | IfStep) -> tuple[Window, tuple[Requirement, ...]]:
+        flag, name = self._window(step.flag), step.flag.tensor
+        pointer = child(step.pointer, "if" if isinstance(step, IfStep) else "while")
+        if is_float(flag.tensor.dtype) or flag.elements.constant not in (1, None):
+            detail = f"a flag is one integer or bool, but '{name}' is {spell(*flag.tensor)}"
+            self._problems.add(pointer, detail)
+            return flag, ()
+        starts_at_zero = name in self._parsed.buffers or name in self._parsed.outputs
+        if starts_at_zero and name not in self._written:
+            self._problems.add(pointer, f"no step sets the flag '{name}'")
+        what = f"the number of elements of the flag {step.flag}"
+        return flag, (*flag.requirements, Requirement(flag.elements, ONE, ONE, name, what))
+
+    def _set_variables(self) -> Iterator[Task]:
+        """Each replay starts with them at their initial or `symbols` values."""
+        fillers: dict[str, tuple[str, str]] = {}
+        for symbol, filler in self._parsed.symbols.items():
+            if (name := self._modules.variable(symbol)) is None:
+                self._problems.add(child("/symbols", symbol), f"no variable {brief(symbol)}")
+            else:
+                fillers[name] = symbol, filler
+        inputs: Mapping[str, object] = self._parsed.inputs
+        for name, variable in self._modules.variables.items():
+            size = integer(variable.size)
+            whole = Window(Place(Home.VARIABLE, name, ZERO), Tensor(_BYTE, (size,)), size, True)
+            changes = name in self._modules.written or (
+                name in fillers and fillers[name][1] in inputs
+            )
+            self.exclusive |= changes
+            setter, covers = (
+                self._setter(whole, *fillers[name]) if name in fillers else (None, False)
+            )
+            if changes and not covers:
+                initial = whole._replace(place=Place(Home.INITIAL, name, ZERO))
+                yield _copy(whole, initial, size, None)
+            if setter:
+                yield setter
+
+    def _setter(self, variable: Window, symbol: str, filler: str) -> tuple[Task, bool]:
+        """What fills a variable, and whether that leaves none of it as it was."""
+        what = f"the size in bytes of '{filler}', to fill '{symbol}',"
+        if filler in self._tensors:
+            source = self._window(Reference(filler))
+            if filler in self._parsed.constants:
+                source = source._replace(place=Place(Home.CONSTANT, filler, ZERO))
+            checks = open_checks(
+                [Requirement(source.size, None, variable.size, filler, what)], None
+            )
+            return _copy(variable, source, source.size, None, checks), source.size == variable.size
+        dtype = self._parsed.inputs[filler].dtype
+        size = integer(dtype.itemsize)
+        open_checks([Requirement(size, variable.size, variable.size, filler, what)], None)
+        cell = variable._replace(tensor=Tensor(dtype, (ONE,)), elements=ONE)
+        return self._fill(cell, Scalar(filler), None), True
+
+
+def _copy(
+    target: Window,
+    source: Window,
+    size: Expression,
+    step: str | None,
+    checks: tuple[Check, ...] = (),
+) -> CopyAction:
+    return CopyAction(
+        step=step,
+        target=target.place,
+        source=source.place,
+        size=Count(size, source.place.name, step),
+        requires=checks,
+        reads=frozenset([source.place.name]),
+        writes=frozenset([target.place.name]),
+        overwrites=frozenset([target.place.name] if target.whole else []),
+    )
+
+
+def _may_overlap(source: Window, target: Window) -> bool:
+    if source.place.name != target.place.name:
+        return False
+    gap = target.place.offset - source.place.offset
+    margins = (gap - source.size).constant, (-gap - source.size).constant
+    return not any(margin is not None and margin >= 0 for margin in margins)

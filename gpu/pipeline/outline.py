@@ -1,0 +1,112 @@
+"""The distinct sizes of a pipeline's steps: enough to tell which graph serves a request."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Set
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpu.errors import Code, Failure
+from gpu.pipeline.actions import Action, Decision, Measure, Task, Unroll
+from gpu.pipeline.plan import Values
+from gpu.pipeline.sizes import Check, Count
+
+
+def leaves(tasks: Iterable[Task]) -> Iterator[Action | Unroll | Decision]:
+    """The tasks of one round, with those inside conditionals, but not those inside repeats."""
+    for task in tasks:
+        yield task
+        if isinstance(task, Decision):
+            yield from filter(None, (task.test, task.retest))
+            for body in task.bodies:
+                yield from leaves(body)
+
+
+def size_names(tasks: Iterable[Task]) -> Iterator[str]:
+    """The names in launch sizes, copy sizes and repeat counts."""
+    for task in leaves(tasks):
+        if isinstance(task, Action):
+            yield from task.measure.names
+        elif isinstance(task, Unroll):
+            yield from task.count.names
+            yield from size_names(task.body)
+
+
+@dataclass(frozen=True)
+class Loop:
+    count: Count
+    variable: str | None
+    body: Outline
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One round of a list of tasks."""
+
+    nodes: int
+    """Without those of `loops`."""
+    checks: tuple[Check, ...]
+    measures: tuple[Measure, ...]
+    loops: tuple[tuple[Loop, int], ...]
+    """Each distinct loop, and how often it occurs."""
+
+    @classmethod
+    def of(cls, tasks: Iterable[Task], dims: Set[str], structural: Set[str]) -> Outline:
+        known = dims | structural
+        nodes = 0
+        checks: dict[Check, None] = {}
+        measures: dict[Measure, None] = {}
+        loops: Counter[Loop] = Counter()
+        for task in leaves(tasks):
+            if isinstance(task, Unroll):
+                loops[Loop(task.count, task.variable, cls.of(task.body, dims, structural))] += 1
+                continue
+            nodes += 1
+            if isinstance(task, Action):
+                checks |= {check: None for check in task.requires if check.names <= known}
+                # The key has the dims, which settle a size that only they and rounds go into.
+                names = task.measure.names
+                if names and (names <= known or names & structural):
+                    measures[task.measure] = None
+        return cls(nodes, tuple(checks), tuple(measures), tuple(loops.items()))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset[str]().union(
+            *(measure.names for measure in self.measures),
+            *(loop.count.names | loop.body.names for loop, _ in self.loops),
+        )
+
+    def survey(self, values: Values, sizes: list[Hashable], room: int, limit: int) -> int:
+        """Checks it, adds its sizes to `sizes`, and returns its nodes, which must fit in `room`."""
+        if self.nodes > room:
+            raise too_many_nodes(limit)
+        for check in self.checks:
+            check.verify(values)
+        sizes += [measure.measure(values) for measure in self.measures]
+        nodes = self.nodes
+        for loop, times in self.loops:
+            rounds = loop.count.measure(values)
+            sizes.append(rounds)
+            # A round counts as a node even if it is empty, since unrolling it takes time.
+            if nodes + times * rounds * max(loop.body.nodes, 1) > room:
+                raise too_many_nodes(limit, loop.count.step)
+            varies = loop.variable in loop.body.names
+            for turn in range(rounds if varies else min(rounds, 1)):
+                inner = {**values, loop.variable or "": turn}
+                each = max(loop.body.survey(inner, sizes, room - nodes, limit), 1)
+                nodes += times * each * (1 if varies else rounds)
+                if nodes > room:
+                    raise too_many_nodes(limit, loop.count.step)
+        return nodes
+
+
+def too_many_nodes(limit: int, step: str | None = None) -> Failure:
+    return Failure(
+        Code.TooLarge,
+        f"the graph would have more than {limit} nodes after unrolling",
+        hint="Loop on the device with `while`, or raise --max-nodes.",
+        step=step,
+        limit=limit,
+    )
