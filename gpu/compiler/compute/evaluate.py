@@ -1,0 +1,339 @@
+"""Walks the syntax tree of a statement as Python would, making lazy values."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from gpu.compiler.compute import views
+from gpu.compiler.compute.elementwise import apply, cast
+from gpu.compiler.compute.functions import FUNCTIONS, matmul, transpose
+from gpu.compiler.compute.operations import OPERATIONS
+from gpu.compiler.compute.sizes import elements
+from gpu.compiler.compute.syntax import LoweringError
+from gpu.compiler.compute.trace import Trace
+from gpu.compiler.compute.values import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Literal,
+    Load,
+    ScalarInput,
+    Value,
+    count,
+    is_hidden,
+    number,
+)
+from gpu.errors import Code, Failure
+from gpu.pipeline.expressions import MAX_BITS, Expression, ExpressionError, maximum, minimum, symbol
+from gpu.pipeline.problems import child, did_you_mean
+from gpu.pipeline.types import DTYPES, DType, is_integer
+
+_OPERATORS: Mapping[type[ast.AST], tuple[str, Callable[..., Any]]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("subtract", operator.sub),
+    ast.Mult: ("multiply", operator.mul),
+    ast.Div: ("divide", operator.truediv),
+    ast.FloorDiv: ("floor_divide", operator.floordiv),
+    ast.Mod: ("remainder", operator.mod),
+    ast.Pow: ("power", operator.pow),
+    ast.LShift: ("left_shift", operator.lshift),
+    ast.RShift: ("right_shift", operator.rshift),
+    ast.BitAnd: ("bitwise_and", operator.and_),
+    ast.BitOr: ("bitwise_or", operator.or_),
+    ast.BitXor: ("bitwise_xor", operator.xor),
+    ast.USub: ("negative", operator.neg),
+    ast.UAdd: ("positive", operator.pos),
+    ast.Invert: ("invert", operator.invert),
+    ast.Lt: ("less", operator.lt),
+    ast.LtE: ("less_equal", operator.le),
+    ast.Gt: ("greater", operator.gt),
+    ast.GtE: ("greater_equal", operator.ge),
+    ast.Eq: ("equal", operator.eq),
+    ast.NotEq: ("not_equal", operator.ne),
+}
+_ON_SIZES = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift, ast.USub)
+
+ALIASES = {
+    "absolute": "abs",
+    "amax": "max",
+    "amin": "min",
+    "atan2": "arctan2",
+    "concat": "concatenate",
+    "flatten": "ravel",
+    "mod": "remainder",
+    "pow": "power",
+    "true_divide": "divide",
+    **{f"a{name[3:]}": name for name in OPERATIONS if name.startswith("arc")},
+}
+_TYPES: Mapping[str, DType] = {**DTYPES, "float": FLOAT64, "int": INT64}
+_CONSTANTS: Mapping[str, object] = {
+    **{name: number(getattr(math, name)) for name in ("pi", "e", "inf", "nan")},
+    "newaxis": None,
+    **_TYPES,
+}
+
+
+def tensor_of(trace: Trace, node: ast.expr) -> Value:
+    return _tensor(_evaluate(trace, node))
+
+
+def subscripted(trace: Trace, value: Value, node: ast.expr) -> Value:
+    subscripts: list[views.Subscript] = []
+    for item in node.elts if isinstance(node, ast.Tuple) else [node]:
+        if isinstance(item, ast.Slice):
+            bounds = (b and _evaluate(trace, b) for b in (item.lower, item.upper, item.step))
+            subscripts.append(views.Slice(*(None if b is None else _size(b) for b in bounds)))
+        else:
+            found = _evaluate(trace, item)
+            subscripts.append(found if found is None or found is ... else _tensor(found))
+    return views.index(trace, value, subscripts)
+
+
+def _evaluate(trace: Trace, node: ast.expr) -> object:
+    """A `Value`, or what else an argument can be: a tuple, a type, None or `...`."""
+    result = _dispatch(trace, node)
+    return trace.lighten(result) if isinstance(result, Value) else result
+
+
+def _dispatch(trace: Trace, node: ast.expr) -> object:
+    match node:
+        case ast.Constant(value=int(literal) | float(literal)):
+            return number(literal)
+        case ast.Constant(value=str(name)) if name in DTYPES:
+            return DTYPES[name]
+        case ast.Constant(value=constant) if constant is None or constant is ...:
+            return constant
+        case ast.Name(id=name):
+            return _look_up(trace, name)
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return tuple(_evaluate(trace, item) for item in items)
+        case ast.BinOp():
+            return _chain(trace, node)
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+            return _operate(trace, op, tensor_of(trace, operand))
+        case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+            return _operate(trace, op, tensor_of(trace, left), tensor_of(trace, right))
+        case ast.Attribute(value=owner, attr=name):
+            if _is_numpy(trace, owner) and name in _CONSTANTS:
+                return _CONSTANTS[name]
+            return _attribute(trace, tensor_of(trace, owner), name)
+        case ast.Subscript(value=owner, slice=item):
+            found = _evaluate(trace, owner)
+            if isinstance(found, tuple):
+                return found[views.axis_of(_integer(_evaluate(trace, item)), len(found))]
+            return subscripted(trace, _tensor(found), item)
+        case ast.Call():
+            return _call(trace, node)
+        case ast.BoolOp() | ast.UnaryOp() | ast.Compare():
+            raise LoweringError("combine conditions with &, | and ~, as in `(a < x) & (x < b)`")
+        case ast.IfExp():
+            raise LoweringError("use `where(condition, a, b)` in place of `a if condition else b`")
+    raise LoweringError("only numbers, names, operators, indexing and calls are allowed")
+
+
+def _look_up(trace: Trace, name: str) -> object:
+    catalogue = trace.catalogue
+    if name in trace.locals:
+        return trace.locals[name]
+    if name in catalogue.tensors:
+        return Load(*catalogue.tensors[name], name)
+    if name in catalogue.scalars:
+        dtype = catalogue.scalars[name].dtype
+        return ScalarInput(dtype, (), name, exact=symbol(name) if is_integer(dtype) else None)
+    if name in catalogue.dims or name in trace.variables:
+        return count(symbol(name))
+    if name in _CONSTANTS:
+        return _CONSTANTS[name]
+    tensors = (tensor for tensor in catalogue.tensors if not is_hidden(tensor))
+    guess = did_you_mean(name, [*trace.locals, *catalogue.scalars, *catalogue.dims, *tensors])
+    detail = f"'{name}' is not declared, and no earlier step assigns it{guess}"
+    pointer = child(trace.statement.step.pointer, "compute")
+    errors = [{"pointer": pointer, "detail": detail}]
+    raise Failure(Code.Validation, f"{pointer}: {detail}", errors=errors)
+
+
+def _is_numpy(trace: Trace, node: ast.expr) -> bool:
+    match node:
+        case ast.Name(id="np" | "numpy" as name):
+            return name not in trace.locals and name not in trace.catalogue.tensors
+    return False
+
+
+def _attribute(trace: Trace, value: Value, name: str) -> object:
+    match name:
+        case "T":
+            return transpose(trace, value)
+        case "mT":
+            return FUNCTIONS["swapaxes"](trace, value, -1, -2)
+        case "shape":
+            return tuple(map(count, value.shape))
+        case "size":
+            return count(elements(value.shape))
+        case "dtype":
+            return value.dtype
+    raise LoweringError(f"a tensor has .T, .mT, .shape, .size and .dtype, but no .{name}")
+
+
+def _chain(trace: Trace, node: ast.expr) -> Value:
+    """`a + b - c ...` by a loop, so that its length is free."""
+    links = []
+    while isinstance(node, ast.BinOp):
+        links.append(node)
+        node = node.left
+    result = tensor_of(trace, node)
+    for link in reversed(links):
+        right = tensor_of(trace, link.right)
+        if isinstance(link.op, ast.MatMult):
+            result = matmul(trace, result, right)
+        else:
+            result = _operate(trace, link.op, result, right)
+    return result
+
+
+def _operate(trace: Trace, op: ast.AST, *operands: Value) -> Value:
+    """An operator. Unlike a function, it leaves Python's numbers weak."""
+    name, function = _OPERATORS[type(op)]
+    weak = all(operand.weak for operand in operands)
+    literals = [operand.number for operand in operands if isinstance(operand, Literal)]
+    if weak and len(literals) == len(operands):
+        return _fold(op, function, literals)
+    exact = None
+    if isinstance(op, _ON_SIZES) and all(operand.exact for operand in operands):
+        if weak:
+            return count(function(*(operand.exact for operand in operands)))
+        with suppress(ExpressionError):  # Then it is only of use on the device.
+            exact = function(*(operand.exact for operand in operands))
+    if weak and isinstance(op, ast.Pow) and literals and operands[1].exact and literals[-1] < 0:
+        operands = (cast(trace, operands[0], FLOAT64), operands[1])  # As in Python: `n ** -1`.
+    result = apply(trace, name, *operands)
+    return replace(result, weak=weak and result.dtype != BOOL, exact=exact)
+
+
+def _fold(op: ast.AST, function: Callable[..., Any], literals: list[int | float]) -> Value:
+    last = literals[-1]
+    grows = isinstance(op, ast.LShift) or (isinstance(op, ast.Pow) and type(literals[0]) is int)
+    if grows and type(last) is int and last > MAX_BITS:
+        raise LoweringError(f"a number has more than {MAX_BITS} bits")
+    try:
+        result = function(*literals)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise LoweringError(str(error.args[-1])) from None
+    if isinstance(result, complex):
+        raise LoweringError("a negative number has no fractional power")
+    return number(result)
+
+
+def _call(trace: Trace, node: ast.Call) -> Value:
+    arguments = []
+    match node.func:
+        case ast.Name(id=name):
+            pass
+        case ast.Attribute(value=owner, attr=name):
+            arguments += [] if _is_numpy(trace, owner) else [_evaluate(trace, owner)]
+        case _:
+            raise LoweringError("only functions and methods can be called")
+    arguments += [_evaluate(trace, argument) for argument in node.args]
+    keywords = {str(keyword.arg): _evaluate(trace, keyword.value) for keyword in node.keywords}
+    name = ALIASES.get(name, name)
+    if name in FUNCTIONS:
+        return _call_function(trace, name, arguments, keywords)
+    if name not in OPERATIONS and name not in _TYPES:
+        guess = did_you_mean(name, [*FUNCTIONS, *OPERATIONS, *ALIASES, *DTYPES])
+        raise LoweringError(f"there is no function '{name}'{guess}")
+    wanted = OPERATIONS[name].ufunc.nin if name in OPERATIONS else 1
+    if keywords or len(arguments) != wanted:
+        raise LoweringError(f"{name} takes {('one argument', 'two arguments')[wanted - 1]}")
+    if name in _TYPES:
+        return cast(trace, _tensor(arguments[0]), _TYPES[name])
+    return apply(trace, name, *map(_tensor, arguments))
+
+
+def _call_function(
+    trace: Trace, name: str, arguments: list[object], keywords: dict[str, object]
+) -> Value:
+    sizes = [a.exact for a in arguments if isinstance(a, Value) and a.exact is not None]
+    if name in ("min", "max") and len(sizes) == len(arguments) > 1:
+        return count(minimum(*sizes) if name == "min" else maximum(*sizes))
+    if name in ("reshape", "transpose") and len(arguments) > 2:
+        arguments = [arguments[0], tuple(arguments[1:])]
+    signature = _signature(name)
+    try:
+        given = signature.bind(trace, *arguments, **keywords).arguments
+    except TypeError as error:
+        raise LoweringError(f"{name}: {error}") from None
+    converted = {}
+    for parameter, argument in list(given.items())[1:]:
+        kind, _, optional = signature.parameters[parameter].annotation.partition(" | ")
+        try:
+            converted[parameter] = None if optional and argument is None else _KINDS[kind](argument)
+        except LoweringError as error:
+            raise LoweringError(f"'{parameter}' of {name}: {error}") from None
+    bound = inspect.BoundArguments(signature, given | converted)
+    return FUNCTIONS[name](*bound.args, **bound.kwargs)
+
+
+@cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(FUNCTIONS[name])
+
+
+def _tensor(argument: object) -> Value:
+    if not isinstance(argument, Value):
+        remedy = "; declare a list as a constant" if isinstance(argument, tuple) else ""
+        raise LoweringError(f"expected a tensor or a number{remedy}")
+    return argument
+
+
+def _tensors(argument: object) -> tuple[Value, ...]:
+    if not isinstance(argument, tuple) or not argument:
+        raise LoweringError("expected a list of tensors")
+    return tuple(map(_tensor, argument))
+
+
+def _size(argument: object) -> Expression:
+    if not isinstance(argument, Value) or argument.exact is None:
+        raise LoweringError("expected an integer made of numbers, dims and integer scalars")
+    return argument.exact
+
+
+def _integer(argument: object) -> int:
+    if not isinstance(argument, Value) or not argument.exact or argument.exact.constant is None:
+        raise LoweringError("expected a fixed integer")
+    return argument.exact.constant
+
+
+def _flag(argument: object) -> bool:
+    if not isinstance(argument, Literal):
+        raise LoweringError("expected True or False")
+    return bool(argument.number)
+
+
+def _dtype(argument: object) -> object:
+    if not any(argument is dtype for dtype in DTYPES.values()):
+        raise LoweringError("expected a type, such as float32")
+    return argument
+
+
+def _each(convert: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda given: tuple(map(convert, given if isinstance(given, tuple) else [given]))
+
+
+_KINDS: Mapping[str, Callable[[object], object]] = {
+    "Value": _tensor,
+    "Values": _tensors,
+    "Expression": _size,
+    "Shape": _each(_size),
+    "int": _integer,
+    "Axes": _each(_integer),
+    "bool": _flag,
+    "DType": _dtype,
+}
+"""How an argument is read, by the annotation of its parameter."""

@@ -1,0 +1,327 @@
+"""The four kinds of kernel, and which tasks each can take on.
+
+A kernel is a pure function of memory as it was at the launch: it keeps one pending store for each
+tensor, and a later task that reads that element gets the stored term instead. A task fits if every
+tensor that the kernel writes is touched at one address only, hence by one thread only.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from gpu.compiler.compute.operations import held_as, is_half, spell_literal
+from gpu.compiler.compute.sizes import elements, is_unit
+from gpu.compiler.compute.terms import (
+    AlarmNumber,
+    Atom,
+    Coordinates,
+    Fold,
+    Index,
+    Memory,
+    Term,
+    Terms,
+    combine,
+    index_of,
+    terms_in,
+    unit_variables,
+)
+from gpu.compiler.compute.trace import Task
+from gpu.compiler.compute.values import (
+    INT64,
+    AlongAxes,
+    Apply,
+    Collective,
+    Count,
+    Literal,
+    Load,
+    MatrixProduct,
+    Position,
+    Reduction,
+    Reshape,
+    ScalarInput,
+    Scan,
+    Value,
+    View,
+)
+from gpu.pipeline.expressions import Expression
+from gpu.pipeline.model import Scalar, Shape
+
+_MAX_TERMS = 400
+_MAX_TASKS = 256
+_SHORT_ROW = 8192
+_MANY_ROWS = 16
+
+
+class Store(NamedTuple):
+    address: Index
+    term: Term
+    whole: bool
+    per_row: bool = False
+    """In a row kernel: once for the row, and not for each of its elements."""
+
+
+class Body:
+    """Turns the values of one task into terms, and notes what they read."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.terms = kernel.terms
+        self.reads: list[tuple[Load, Index]] = []
+        self._known: dict[tuple[Value, Coordinates], Term] = {}
+
+    def element(self, value: Value, at: Coordinates) -> Term:
+        if (value, at) not in self._known:
+            self._known[value, at] = self._element(value, at)
+        return self._known[value, at]
+
+    def _element(self, value: Value, at: Coordinates) -> Term:
+        make = self.terms.make
+        match value:
+            case Literal():
+                return make(spell_literal(value.number, value.dtype), value.dtype, kind=Atom)
+            case Count():
+                return make("{0}", INT64, value.exact, kind=Atom)
+            case ScalarInput():
+                return make("{0}", value.dtype, Scalar(value.input), kind=Atom)
+            case Position():
+                return make("{0}", INT64, at[0])
+            case Apply():
+                operands = [self.broadcast(operand, at, value.shape) for operand in value.operands]
+                if value.template == "{0}":
+                    return operands[0]
+                alarm = [AlarmNumber(value.alarm)] if value.alarm else []
+                return make(value.template, value.dtype, *operands, *alarm)
+            case Load():
+                address = self.terms.ravel(at, value.shape)
+                self.reads.append((value, address))
+                pending = self.kernel.stores.get(value.tensor)
+                if pending and pending.address == address:
+                    return pending.term
+                template = "float({0}[{1}])" if is_half(value.dtype) else "{0}[{1}]"
+                return make(template, value.dtype, Memory(value.tensor), address)
+        return self.element(*self._source(value, at))
+
+    def broadcast(self, value: Value, at: Coordinates, shape: Shape) -> Term:
+        """The element of `value` that stretches to `at` in `shape`."""
+        extra = len(shape) - value.rank
+        own = zip(at[extra:], shape[extra:], value.shape, strict=True)
+        return self.element(
+            value, tuple(Index() if a != b and is_unit(b) else i for i, a, b in own)
+        )
+
+    def address(self, target: Value, at: Coordinates) -> Index:
+        while not isinstance(target, Load):
+            target, at = self._source(target, at)
+        return self.terms.ravel(at, target.shape)
+
+    def _source(self, view: Value, at: Coordinates) -> tuple[Value, Coordinates]:
+        if isinstance(view, Reshape):
+            return view.source, self.terms.regroup(at, view.shape, view.source.shape)
+        assert isinstance(view, View)
+        picked = []
+        for pick in view.picks:
+            if pick.ids:
+                picked.append(index_of(self.broadcast(pick.ids, at, view.shape)))
+            else:
+                moved = [] if pick.axis is None else [(at[pick.axis], pick.step)]
+                picked.append(combine(moved, pick.start))
+        return view.source, tuple(picked)
+
+    def runs_along(self, variable: str, across: str) -> bool:
+        """Whether the largest tensor read `across` has neighbouring elements along `variable`."""
+
+        def guessed_size(read: tuple[Load, Index]) -> int:
+            return math.prod(size.constant or 1024 for size in read[0].shape)
+
+        moving = [r for r in self.reads if any(across in t.variables for t in terms_in([r[1]]))]
+        return bool(moving) and variable in unit_variables(max(moving, key=guessed_size)[1])
+
+
+class Kernel:
+    def __init__(self) -> None:
+        self.terms = Terms()
+        self.tasks: list[Task] = []
+        self.stores: dict[str, Store] = {}
+        self.touched: dict[str, set[Index]] = {}
+
+    def take(self, task: Task) -> bool:
+        """Adds the task if it fits. Otherwise changes nothing that matters."""
+        if self.tasks and (len(self.terms) > _MAX_TERMS or len(self.tasks) >= _MAX_TASKS):
+            return False
+        body = Body(self)
+        store = self.place(task, body)
+        if store is None:
+            return False
+        touched = {task.tensor: {store.address}}
+        for load, address in body.reads:
+            touched.setdefault(load.tensor, set()).add(address)
+        for tensor, addresses in touched.items():
+            addresses |= self.touched.get(tensor, set())
+            if len(addresses) > 1 and (tensor == task.tensor or tensor in self.stores):
+                return False
+        earlier = self.stores.get(task.tensor)
+        self.stores[task.tensor] = (
+            store._replace(whole=True) if earlier and earlier.whole else store
+        )
+        self.touched |= touched
+        self.tasks.append(task)
+        return True
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        """The task's store, if its elements can be laid over this kernel's threads."""
+        raise NotImplementedError
+
+    def _store(self, task: Task, body: Body, at: Coordinates, term: Term | None = None) -> Store:
+        term = term or body.element(task.value, at)
+        return Store(body.address(task.target, at), term, isinstance(task.target, Load))
+
+    def _follow(self, task: Task, body: Body, at: Coordinates, shape: Shape) -> Store | None:
+        """The store of an elementwise task, if it has one element for each of `shape`."""
+        own = task.target.shape
+        if isinstance(task.value, Collective) or elements(own) != elements(shape):
+            return None
+        return self._store(task, body, self.terms.regroup(at, shape, own))
+
+
+class Elementwise(Kernel):
+    """One thread for each element."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.size = elements(shape)
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        return self._follow(task, body, (self.terms.variable("i", self.size),), (self.size,))
+
+
+def _split(value: AlongAxes) -> tuple[Shape, Shape]:
+    """The axes that count the rows, and those along a row."""
+    shape = value.source.shape
+    outer = tuple(size for axis, size in enumerate(shape) if axis not in value.axes)
+    return outer, tuple(shape[axis] for axis in value.axes)
+
+
+class AlongRows(Kernel):
+    """A group of threads for each row, where a row is what the first task runs along."""
+
+    def __init__(self, first: AlongAxes) -> None:
+        super().__init__()
+        self.rows, self.columns = map(elements, _split(first))
+        self.row = self.terms.variable("row.index", self.rows)
+        self.column = self.terms.variable("col", self.columns)
+        self.shape, self.at = first.source.shape, self.coordinates(first)
+        probe = Body(self)
+        probe.element(first.source, self.at)
+        self.strided = probe.runs_along("row.index", across="col")
+        """Whether neighbours in memory belong to different rows, as in a sum down columns."""
+
+    def coordinates(self, value: AlongAxes) -> Coordinates:
+        outer, inner = _split(value)
+        across = iter(self.terms.unravel(self.row, outer))
+        along = iter(self.terms.unravel(self.column, inner))
+        return tuple(next(along if a in value.axes else across) for a in range(value.source.rank))
+
+    @staticmethod
+    def accumulator(value: AlongAxes) -> str:
+        return f"{value.fold}<{held_as(value.source.dtype)}>"
+
+
+class Rows(AlongRows):
+    """Reductions, with the elementwise work before, between and after them."""
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        value = task.value
+        if isinstance(value, Reduction):
+            if tuple(map(elements, _split(value))) != (self.rows, self.columns):
+                return None
+            source = body.element(value.source, self.coordinates(value))
+            fold = self.terms.make(self.accumulator(value), value.dtype, source, kind=Fold)
+            store: Store | None = self._store(
+                task, body, self.terms.unravel(self.row, value.shape), fold
+            )
+        else:
+            store = self._follow(task, body, (self.row,), (self.rows,))
+        if store:
+            store = store._replace(per_row=True)
+        else:
+            store = self._follow(task, body, self.at, self.shape)
+        return store if store and (passes_for(store) <= 1 or self._fits_a_block()) else None
+
+    def _fits_a_block(self) -> bool:
+        """Whether the GPU stays busy with each row in one block, as a second pass needs."""
+        if self.columns.constant is not None and self.columns.constant <= _SHORT_ROW:
+            return True
+        return not self.strided and (self.rows.constant or _MANY_ROWS) >= _MANY_ROWS
+
+
+def passes_for(store: Store) -> int:
+    """How many passes over the row a store takes."""
+    used = terms_in([store.term, store.address])
+    return max(term.passes for term in used) + (not store.per_row)
+
+
+class Scans(AlongRows):
+    """One running total, with the elementwise work before and after it."""
+
+    source: Term
+
+    def __init__(self, first: Scan) -> None:
+        super().__init__(first)
+        self.first = first
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        if self.tasks:
+            return self._follow(task, body, self.at, self.shape)
+        self.source = body.element(self.first.source, self.at)
+        return self._store(
+            task, body, self.at, self.terms.make("total", task.value.dtype, kind=Atom)
+        )
+
+
+class Tiles(Kernel):
+    """One matrix product, with the elementwise work before and after it."""
+
+    left: Term
+    right: Term
+    transposed: tuple[bool, bool]
+
+    def __init__(self, first: MatrixProduct) -> None:
+        super().__init__()
+        self.first = first
+        *batch, self.height, self.width = first.shape
+        self.batches: Expression = elements(tuple(batch))
+        self.depth = first.left.shape[-1]
+        variable = self.terms.variable
+        self.at = (
+            *self.terms.unravel(variable("tile.batch", self.batches), tuple(batch)),
+            variable("row", self.height),
+            variable("col", self.width),
+        )
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        product = self.first
+        if self.tasks:
+            return self._follow(task, body, self.at, product.shape)
+        *batch, row, column = self.at
+        k, sizes = self.terms.variable("k", self.depth), product.shape[:-2]
+        left, right = Body(self), Body(self)
+        self.left = left.broadcast(product.left, (*batch, row, k), sizes + product.left.shape[-2:])
+        self.right = right.broadcast(
+            product.right, (*batch, k, column), sizes + product.right.shape[-2:]
+        )
+        self.transposed = left.runs_along("row", across="k"), right.runs_along("k", across="col")
+        body.reads += left.reads + right.reads
+        return self._store(task, body, self.at, self.terms.make("total", product.dtype, kind=Atom))
+
+
+def kernel_for(task: Task) -> Kernel:
+    """An empty kernel of the kind that the task needs."""
+    match task.value:
+        case Reduction():
+            return Rows(task.value)
+        case Scan():
+            return Scans(task.value)
+        case MatrixProduct():
+            return Tiles(task.value)
+    return Elementwise(task.target.shape)

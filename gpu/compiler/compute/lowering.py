@@ -1,0 +1,186 @@
+"""Replaces each run of `compute` steps in a pipeline by kernel steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from gpu.compiler.compute import assignment
+from gpu.compiler.compute.emit import Module, Writer
+from gpu.compiler.compute.fusion import fuse
+from gpu.compiler.compute.kernels import Kernel
+from gpu.compiler.compute.scratch import Scratch
+from gpu.compiler.compute.syntax import Statement, blaming, statements_of
+from gpu.compiler.compute.trace import Catalogue, Trace
+from gpu.compiler.compute.values import is_hidden
+from gpu.pipeline.model import (
+    ComputeStep,
+    IfStep,
+    KernelStep,
+    Origin,
+    Parsed,
+    Reference,
+    RepeatStep,
+    Requirement,
+    Step,
+    WhileStep,
+    references,
+    walk,
+)
+from gpu.pipeline.problems import Problems, child, did_you_mean
+
+
+def lower(parsed: Parsed) -> Parsed:
+    """Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name."""
+    return _Lowering(parsed).run()
+
+
+def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
+    """The steps, with consecutive `compute` steps as one list."""
+    for is_compute, group in groupby(steps, lambda step: isinstance(step, ComputeStep)):
+        if is_compute:
+            yield [step for step in group if isinstance(step, ComputeStep)]
+        else:
+            yield from group
+
+
+class _Lowering:
+    def __init__(self, parsed: Parsed) -> None:
+        self._parsed = parsed
+        scalars = {name: entry for name, entry in parsed.inputs.items() if entry.shape is None}
+        self._catalogue = Catalogue(dict(parsed.tensors), scalars, frozenset(parsed.dims))
+        self._naturals = self._catalogue.dims | {
+            name
+            for name, entry in scalars.items()
+            if entry.dtype.kind == "u" or (entry.minimum is not None and entry.minimum >= 0)
+        }
+        self._statements = {
+            step.pointer: statements_of(step)
+            for step in walk(parsed.steps)
+            if isinstance(step, ComputeStep)
+        }
+        self._outliving: set[str] = set()
+        self._scratch = Scratch(self._catalogue)
+        self._module = Module()
+
+    def run(self) -> Parsed:
+        parsed, catalogue = self._parsed, self._catalogue
+        self._find_outliving(parsed.steps)
+        steps = self._steps(parsed.steps, frozenset())
+        self._check_all_read()
+        undeclared = {name: catalogue.tensors[name] for name in sorted(catalogue.undeclared)}
+        return replace(
+            parsed,
+            steps=steps,
+            buffers={**parsed.buffers, **undeclared, **self._scratch.buffers},
+            generated=self._module.source(),
+            alarms=tuple(alarm for _, alarm in catalogue.alarms.values()),
+        )
+
+    def _statements_in(self, run: list[ComputeStep]) -> list[Statement]:
+        return [statement for step in run for statement in self._statements[step.pointer]]
+
+    def _find_outliving(self, steps: Sequence[Step]) -> None:
+        """Notes the names that another kind of step uses, or that a run reads before it assigns."""
+        for item in _runs(steps):
+            if isinstance(item, list):
+                assigned: set[str] = set()
+                for statement in self._statements_in(item):
+                    self._outliving |= statement.reads - assigned
+                    assigned.add(statement.target)
+                continue
+            self._outliving.update(reference.tensor for reference in references(item))
+            if isinstance(item, RepeatStep | WhileStep | IfStep):
+                self._find_outliving(item.steps)
+            if isinstance(item, IfStep):
+                self._find_outliving(item.otherwise)
+
+    def _check_all_read(self) -> None:
+        """An undeclared target that nothing reads is most likely a misspelt one."""
+        statements = [statement for each in self._statements.values() for statement in each]
+        read = {reference.tensor for s in walk(self._parsed.steps) for reference in references(s)}
+        read.update(name for s in statements for name in s.reads if name != s.target)
+        problems = Problems()
+        for statement in statements:
+            name = statement.target
+            if name not in read and name not in self._parsed.tensors:
+                guess = did_you_mean(name, self._parsed.tensors)
+                detail = f"'{name}' is not declared, and no step reads it{guess}"
+                problems.add(child(statement.step.pointer, "compute"), detail)
+        problems.raise_if_any()
+
+    def _steps(self, steps: Sequence[Step], variables: frozenset[str]) -> tuple[Step, ...]:
+        lowered: list[Step] = []
+        for item in _runs(steps):
+            match item:
+                case list():
+                    lowered += self._run(item, variables)
+                case RepeatStep():
+                    inner = variables | {item.variable} if item.variable else variables
+                    lowered.append(replace(item, steps=self._steps(item.steps, inner)))
+                case WhileStep():
+                    lowered.append(replace(item, steps=self._steps(item.steps, variables)))
+                case IfStep():
+                    then, otherwise = (
+                        self._steps(s, variables) for s in (item.steps, item.otherwise)
+                    )
+                    lowered.append(replace(item, steps=then, otherwise=otherwise))
+                case _:
+                    lowered.append(item)
+        return tuple(lowered)
+
+    def _run(self, run: list[ComputeStep], variables: frozenset[str]) -> list[KernelStep]:
+        trace = Trace(self._catalogue, variables, self._naturals)
+        tasks = assignment.run(trace, self._statements_in(run), self._outliving)
+        with blaming(run[0], self._statements[run[0].pointer][0].text):
+            kernels = fuse(tasks, self._catalogue)
+        # Backwards, since a temporary is stored only if a later kernel loads it.
+        self._scratch.begin(kernels, variables)
+        steps: list[KernelStep] = []
+        requires: dict[Requirement, None] = {}
+        for kernel in reversed(kernels):
+            requires |= dict.fromkeys(each for task in kernel.tasks for each in task.requires)
+            last = kernel.tasks[-1].statements[-1]
+            with blaming(last.step, last.text):
+                launches = self._launches(kernel)
+            if launches:
+                launches[0] = replace(launches[0], requires=tuple(requires))
+                requires = {}
+            steps += reversed(launches)
+        if steps and requires:
+            steps[-1] = replace(steps[-1], requires=(*requires, *steps[-1].requires))
+        return steps[::-1]
+
+    def _launches(self, kernel: Kernel) -> list[KernelStep]:
+        scratch = self._scratch
+        stores = {name: store for name, store in kernel.stores.items() if scratch.is_needed(name)}
+        if not stores:
+            return []
+        writer = Writer(stores, self._catalogue, scratch.workspace)
+        function = writer.write(kernel)
+        statements = {id(s): s for task in kernel.tasks for s in task.statements}.values()
+        function.quotes = [statement.text for statement in statements]
+        name, step = self._module.add(function), kernel.tasks[-1].statements[-1].step
+        whole = {name for name, store in stores.items() if store.whole and not is_hidden(name)}
+        whole -= writer.loaded
+        steps = []
+        for launch in function.launches:
+            args = [
+                scratch.place(arg) if isinstance(arg, Reference) else arg for arg in launch.args
+            ]
+            named = {arg.tensor for arg in args if isinstance(arg, Reference)}
+            steps.append(
+                KernelStep(
+                    pointer=step.pointer,
+                    label=step.label,
+                    kernel=name,
+                    args=tuple(args),
+                    grid=launch.grid,
+                    block=launch.block,
+                    origin=Origin.GENERATED,
+                    overwrites=frozenset(whole | set(filter(scratch.needs_no_zeros, named))),
+                )
+            )
+        scratch.release(kernel)
+        return steps

@@ -1,0 +1,51 @@
+"""What can be known of a symbolic size before any request."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import lru_cache
+
+from gpu.pipeline.expressions import ONE, ZERO, Expression, Factor, Operation, maximum, product
+from gpu.pipeline.model import Shape
+
+
+@lru_cache(maxsize=4096)
+def strides(shape: Shape) -> Shape:
+    """Row-major, in elements."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=4096)
+def elements(shape: Shape) -> Expression:
+    return product(shape)
+
+
+def is_unit(size: Expression) -> bool:
+    """Whether an axis stretches: its size is 1, or at most 1, like that of `x[:1]`."""
+    match size.terms:
+        case (((Operation("min", operands),), 1),):
+            return ONE in operands
+    return size == ONE
+
+
+def never_negative(value: Expression, naturals: Container[str]) -> bool:
+    """True only if it can be seen from the names that are never negative themselves."""
+
+    def holds(factor: Factor) -> bool:
+        if isinstance(factor, str):
+            return factor in naturals
+        enough = any if factor.name == "max" else all
+        return enough(never_negative(operand, naturals) for operand in factor.operands)
+
+    return all(scale > 0 and all(map(holds, factors)) for factors, scale in value.terms)
+
+
+def at_least_zero(value: Expression, naturals: Container[str]) -> Expression:
+    """`max(value, 0)`, in a form that does not grow when a slice is sliced again."""
+    if never_negative(value, naturals):
+        return value
+    match value.terms:
+        case (((), shift), ((Operation("max", (first, second)),), 1)) if ZERO in (first, second):
+            if shift < 0:
+                return maximum(first + second + shift, 0)
+    return maximum(value, 0)
