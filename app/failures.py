@@ -63,6 +63,11 @@ class FailureLog:
     def unstored(self) -> int:
         return len(self._unstored)
 
+    def new_id(self) -> str:
+        """An id above all so far. A stream that resumes after it starts at this moment."""
+        self._clock = max(self._clock + 1, time.time_ns() // 1000)
+        return id_prefix(self._clock) + self._id_suffix
+
     def record(self, failure: Failure) -> None:
         """Counts, logs and keeps a failure, and gives it its id. Call it on the event loop."""
         if failure.failure_id is not None:
@@ -70,7 +75,7 @@ class FailureLog:
         self.counts[failure.code.name] += 1
         if not failure.code.value.recorded:
             return
-        failure.failure_id = self._next_id()
+        failure.failure_id = self.new_id()
         moment = (EPOCH + timedelta(microseconds=self._clock)).isoformat(timespec="microseconds")
         problem, text = _fit({"time": moment.replace("+00:00", "Z"), **failure.problem()})
         if len(self._unstored) == self._unstored.maxlen:
@@ -139,7 +144,7 @@ class FailureLog:
         Send a record's `id` and `problem` as an event. None comes after `idle` quiet seconds, for
         a keep-alive. A slow reader costs no memory: it reads the table at its own pace.
         """
-        after = after or self._next_id()
+        after = after or self.new_id()
         return self._stream(after, {r.id for r in self._unstored if r.id <= after}, only, idle)
 
     def end_streams(self) -> None:
@@ -204,10 +209,6 @@ class FailureLog:
         with suppress(Failure):
             return await self._database.read(work)
         return None
-
-    def _next_id(self) -> str:
-        self._clock = max(self._clock + 1, time.time_ns() // 1000)
-        return id_prefix(self._clock) + self._id_suffix
 
 
 def _partial(stored: object) -> dict[str, bool]:

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 MARK = "graphreel-forwarded"
 """The header of a forwarded request. It is never forwarded again, so there are no loops."""
 _MISDIRECTED = 421
-_REQUEST_HEADERS = ("accept", "authorization", "content-type")
-_REPLY_HEADERS = ("content-type", "retry-after", "www-authenticate")
+_REQUEST_HEADERS = ("accept", "authorization", "content-type", "inference-header-content-length")
+_REPLY_HEADERS = ("content-type", "inference-header-content-length", "retry-after")
 _PAUSE = 0.1
 _SLICE = 1 << 20
 
@@ -66,7 +66,7 @@ class Forwarder:
         headers: Mapping[str, str],
         body: bytes | bytearray | memoryview,
     ) -> Reply | None:
-        """The owner's reply; or None if nothing ran and the owner has gone, so ask the engine again.
+        """The owner's reply, or None if it has gone and nothing ran: then ask the engine again.
 
         `target` is the path and query as they came, the names in `headers` are in lower case, and
         `body` is inflated. Raises `WorkerLost` if no reply can be had.

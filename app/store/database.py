@@ -103,8 +103,9 @@ class Database:
         return await self._run(threads, work, "BEGIN IMMEDIATE")
 
     def close(self) -> None:
+        """Blocks until the transactions in progress have ended."""
         for threads in (self._threads, self._urgent_thread):
-            threads.shutdown(wait=not self.shared, cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
         self._engine.dispose()
 
     async def _run(self, threads: ThreadPoolExecutor, work: Work[T], begin: str) -> T:

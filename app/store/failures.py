@@ -57,8 +57,8 @@ def id_prefix(microseconds: int) -> str:
 def append(connection: Connection, records: Sequence[Record], keep: int) -> None:
     """Adds records, then drops all but the last `keep`. Safe to repeat after a doubtful commit."""
     last = advance(connection, "failures", 0)
-    ids = select(failures.c.id).where(failures.c.id.between(records[0].id, records[-1].id))
-    stored = set(connection.scalars(ids))
+    span = (failures.c.id >= records[0].id) & (failures.c.id <= records[-1].id)
+    stored = set(connection.scalars(select(failures.c.id).where(span)))
     new = (record for record in records if record.id not in stored)
     if rows := [{"position": at, **record._asdict()} for at, record in enumerate(new, last + 1)]:
         connection.execute(insert(failures), rows)
@@ -93,6 +93,7 @@ def position_of(connection: Connection, failure_id: str) -> int:
     position = failures.c.position
     if exact := connection.scalar(select(position).where(failures.c.id == failure_id)):
         return int(exact)
+    # The sum keeps the planner on the index of ids, where recent ones are few.
     later = connection.scalar(select(func.min(position + 0)).where(failures.c.id > failure_id))
     return last if later is None else int(later) - 1
 

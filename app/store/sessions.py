@@ -24,6 +24,9 @@ CHUNK = 8 << 20
 """Bytes of state in one row and one transaction, so that no lock is held for long."""
 MAX_NAME = 200
 
+UNSAVED = "the server that held it stopped without saving it"
+REDECLARED = "the state's declarations changed"
+
 
 class Holds(StrEnum):
     INITIAL = "initial"
@@ -80,7 +83,7 @@ class Claim:
                 self._check_room(connection)
             changes: dict[str, object] = {"version": state.version, "opened_by": self.epoch}
             if state.lost:
-                changes["holds"] = Holds.LOST
+                changes.update(holds=Holds.LOST, schema=schema)
             elif row is None or row.holds != Holds.CHECKPOINT:
                 changes.update(holds=Holds.INITIAL, schema=schema, size=0)
             self._put(connection, session, changes)
@@ -173,15 +176,14 @@ class Claim:
         # Our own mark on a session that we never handed out is a commit whose reply was lost.
         mine = row.opened_by == self.epoch
         dirty = session in self._opened if mine else row.opened_by is not None
+        redeclared = row.holds != Holds.RESET and schema not in (None, row.schema)
         if dirty or row.holds == Holds.LOST:
-            # The last version died with its owner. Nothing steps a million times a second,
-            # so the time in microseconds is above it.
+            # The last version went with the memory that held it. Nothing steps a million times
+            # a second, so the time in microseconds is above it.
             version = max(row.version + 1, time.time_ns() // 1000)
-            return StoredState(
-                version, lost="the server that held it stopped without saving it"
-            ), None
-        if row.holds != Holds.RESET and schema not in (None, row.schema):
-            return StoredState(row.version + 1, lost="the state's declarations changed"), None
+            return StoredState(version, lost=REDECLARED if redeclared else UNSAVED), None
+        if redeclared:
+            return StoredState(row.version + 1, lost=REDECLARED), None
         return StoredState(row.version), row.size if row.holds == Holds.CHECKPOINT else None
 
     async def _fenced(self, work: Work[T]) -> T:

@@ -1,0 +1,222 @@
+import asyncio
+import random
+
+import pytest
+
+from app.ownership import Elsewhere
+from app.store import sessions
+from tests.store.replica import fails, on_postgres, pipeline, until
+
+pytestmark = [pytest.mark.host, pytest.mark.anyio]
+
+LEASE = 0.5
+
+
+@pytest.fixture
+def owner(start):
+    """Starts a replica and has it claim the pipeline "p"."""
+
+    async def owner(**changes):
+        replica = await start(**changes)
+        await replica.store.create(pipeline("p"))
+        return replica, await replica.ownership.claim("p")
+
+    return owner
+
+
+async def elsewhere(replica):
+    with pytest.raises(Elsewhere) as caught:
+        await replica.ownership.claim("p")
+    return caught.value
+
+
+async def pause(replica):
+    await replica.ownership._heart.close()
+
+
+async def test_saved_state_survives_a_restart_and_unsaved_state_is_lost(owner, monkeypatch):
+    monkeypatch.setattr(sessions, "CHUNK", 1000)
+    data = random.Random(0).randbytes(3001)
+    replica, claim = await owner()
+    for session in ("saved", "untouched", "unsaved"):
+        assert await claim.open(session, "v1") == (0, None, None)
+    await claim.save("saved", "v1", 7, memoryview(data))
+    await claim.save("untouched", "v1", 0, None)
+    await replica.close()
+
+    replica, claim = await owner()
+    assert await claim.open("saved", "v1") == (7, data, None)
+    assert await claim.peek("untouched", "v1") == (0, None, None)
+    for _ in range(2):
+        assert (await claim.open("unsaved", "v1")).lost
+    await replica.close()
+
+    _, claim = await owner()
+    assert (await claim.open("saved", "v1"))[1:] == (None, sessions.UNSAVED), "rolled back"
+    assert await claim.open("untouched", "v1") == (0, None, None)
+
+
+async def test_a_save_that_is_cut_short_leaves_the_state_lost(owner, monkeypatch):
+    monkeypatch.setattr(sessions, "CHUNK", 2)
+    replica, claim = await owner()
+    await claim.open("s", "v1")
+    saving = asyncio.create_task(claim.save("s", "v1", 1, bytes(100_000)))
+    while not await replica.sql("SELECT 1 FROM state_chunks"):
+        pass
+    saving.cancel()
+    await replica.close()
+    assert (await (await owner())[1].open("s", "v1")).lost
+
+
+async def test_a_version_never_repeats(owner):
+    replica, claim = await owner()
+    await claim.open("s", "v1")
+    assert await claim.forget("s", 41) == 42
+    assert await claim.open("s", "v1") == (42, None, None)
+    await replica.close()  # it may have stepped any number of times
+
+    replica, claim = await owner()
+    after_loss = await claim.open("s", "v1", resetting=True)
+    assert 10**12 < after_loss.version < 2**53
+    assert after_loss.lost is None
+    await replica.close()
+
+    _, claim = await owner()
+    assert (await claim.open("s", "v1")).lost
+    after_reset = await claim.forget("s")
+    assert after_reset > after_loss.version + 1000
+    assert await claim.open("s", "v2") == (after_reset, None, None)
+
+
+async def test_other_declarations_lose_the_state(owner):
+    _, claim = await owner()
+    for session in ("saved", "open"):
+        await claim.open(session, "v1")
+    await claim.save("saved", "v1", 3, b"old")
+    for session in ("saved", "open"):
+        assert "declarations" in (await claim.open(session, "v2")).lost
+    assert await claim.open("saved", "v2", resetting=True) == (4, None, None)
+    await claim.save("saved", "v2", 5, b"new!")
+    assert await claim.open("saved", "v2") == (5, b"new!", None)
+
+
+async def test_sessions_are_limited_and_ended_ones_take_bounded_room(owner):
+    replica, claim = await owner(max_sessions=2)
+    await claim.open("a", "v1")
+    await claim.open("b", "v1")
+    with fails("Overloaded"):
+        await claim.open("c", "v1")
+    with fails("InvalidParameter"):
+        await claim.open("c" * 1000, "v1")
+    assert await claim.forget("b", 100) == 101
+    for n in range(8):
+        name = f"{n}" + "\U0001f39e" * (sessions.MAX_NAME - 1)
+        await claim.forget(name, (await claim.open(name, "v1")).version)
+    assert len(await replica.sql("SELECT 1 FROM sessions")) <= 3
+    assert (await claim.open("b", "v1")).version >= 101
+
+
+async def test_a_replace_keeps_the_state_and_a_delete_takes_it(owner):
+    replica, claim = await owner()
+    await claim.open("s", "v1")
+    await claim.save("s", "v1", 1, b"x")
+    await replica.store.replace(pipeline("p", 2))
+    assert await claim.open("s", "v1") == (1, b"x", None)
+
+    await replica.store.delete("p")
+    with fails("WorkerLost"):
+        await claim.save("s", "v1", 2, b"y")
+    with fails("NotFound"):
+        await replica.ownership.claim("p")
+    assert await replica.sql("SELECT 1 FROM state_chunks") == []
+    await replica.store.create(pipeline("p"))
+    assert await (await replica.ownership.claim("p")).open("s", "v1") == (0, None, None)
+
+
+@on_postgres
+async def test_of_racing_replicas_one_owns_and_hands_over_on_release(start):
+    replicas = {f"http://127.0.0.1:{port}": await start(port=port) for port in (1, 2, 3)}
+    await replicas["http://127.0.0.1:1"].store.create(pipeline("p"))
+    racers = [replica.ownership.claim("p") for replica in replicas.values() for _ in range(3)]
+    outcomes = await asyncio.gather(*racers, return_exceptions=True)
+    (claim,) = {outcome for outcome in outcomes if not isinstance(outcome, Elsewhere)}
+    (url,) = {outcome.url for outcome in outcomes if isinstance(outcome, Elsewhere)}
+    assert await replicas.pop(url).ownership.claim("p") is claim
+
+    heir = replicas.popitem()[1]
+    gone = (await elsewhere(heir)).gone
+    await claim.open("s", "v1")
+    await claim.save("s", "v1", 9, b"nine")
+    await claim.release()
+    assert not claim.held()
+    await until(gone.is_set)
+    assert await (await heir.ownership.claim("p")).open("s", "v1") == (9, b"nine", None)
+
+
+@on_postgres
+async def test_a_paused_owner_has_stopped_before_it_is_deposed_and_writes_nothing(owner, start):
+    paused, old = await owner(port=1, lease=LEASE)
+    await old.open("s", "v1")
+    heir = await start(port=2, lease=LEASE)
+    await pause(paused)
+    await until((await elsewhere(heir)).gone.is_set)
+    assert not old.held()
+    new = await heir.ownership.claim("p")
+
+    for write in (old.save("s", "v1", 5, b"late"), old.forget("s"), old.open("t", "v1")):
+        with fails("WorkerLost"):
+            await write
+    await old.release()
+    assert (await new.open("s", "v1")).lost
+    assert (await elsewhere(paused)).url == "http://127.0.0.1:2"
+
+
+@on_postgres
+async def test_an_owner_that_wakes_in_time_keeps_its_state(owner, start):
+    paused, claim = await owner(port=1, lease=LEASE)
+    rival = await start(port=2, lease=LEASE)
+    await pause(paused)
+    await until((await elsewhere(rival)).gone.is_set)
+    assert await paused.ownership.claim("p") is claim
+    await elsewhere(rival)
+
+
+@on_postgres
+async def test_an_outage_longer_than_the_lease_deposes_nobody(owner, start, postgres):
+    first, claim = await owner(port=1, lease=1.5)
+    rival = await start(port=2, lease=1.5)
+    gone = (await elsewhere(rival)).gone
+    with postgres.down():
+        await until(lambda: not claim.held())
+        with fails("Io"):
+            await first.ownership.claim("p")
+        await asyncio.sleep(0.5)
+    await elsewhere(rival)
+    await until(claim.held)
+    assert not gone.is_set()
+
+
+@on_postgres
+async def test_a_replica_waits_out_the_process_that_had_its_address(owner):
+    dead, old = await owner(lease=LEASE)
+    await pause(dead)
+    await owner(lease=LEASE)
+    assert not old.held()
+
+
+@on_postgres
+async def test_two_live_replicas_with_one_address_are_told_so(owner):
+    await owner(lease=1)
+    with fails("Conflict") as caught:
+        await owner(lease=1)
+    assert "--advertise" in caught.value.hint
+
+
+@on_postgres
+async def test_a_delete_at_another_replica_voids_the_claim(owner, start):
+    first, old = await owner(port=1)
+    other = await start(port=2)
+    await other.store.delete("p")
+    await other.store.create(pipeline("p"))
+    await until(lambda: not old.held())
+    assert await first.ownership.claim("p") is not old
