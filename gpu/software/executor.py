@@ -1,0 +1,249 @@
+"""Runs the streams' tapes, each stream's in order.
+
+Handing work to another thread costs more than most small graphs do. So work that is sure to end
+soon waits in its queue, and the first call that asks after it runs it. All other work goes to a
+runner: a thread that serves one busy queue, so that an endless kernel holds up nothing else.
+Helpers, one for each further core, share out the blocks of large grids. Both kinds of thread
+stay in native code (executor.ll), where they sleep while there is nothing to do.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int64, c_void_p
+from pathlib import Path
+from queue import Queue as Mailbox
+
+from gpu.software.jit import Library, compile_ir
+from gpu.software.module import Scratch
+from gpu.software.tape import CORES, UNBOUNDED, Tape
+
+_QUICK_COST = 64_000_000
+"""About a millisecond or two of vectorized code."""
+_TIMED_COST = 2_000_000
+_SLOW_SECONDS = 0.003
+_SLOW_RUNS = 3
+"""A tape that is slow this often in a row goes to a runner from then on."""
+
+_NOTHING = Tape(b"", 0)
+_libc = ctypes.PyDLL(None)  # Keeps the GIL: getting it back can take milliseconds.
+
+
+class _Native:
+    def __init__(self) -> None:
+        source = Path(__file__).with_suffix(".ll").read_text()
+        self._library = Library(compile_ir(source, level=1))
+        address, pointer = self._library.address, c_void_p
+        self.run = PYFUNCTYPE(None, pointer, pointer, pointer)(address("run"))
+        self.is_done = PYFUNCTYPE(c_int64, pointer)(address("is_done"))
+        self.wait = CFUNCTYPE(None, pointer, pointer)(address("await"))
+        self.serve = CFUNCTYPE(None, pointer, pointer, pointer, pointer)(address("serve"))
+        self.help = CFUNCTYPE(None, pointer, pointer)(address("help"))
+
+
+native_code = functools.cache(_Native)
+
+
+def _start(name: str, function: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=function, args=args, name=f"software-{name}", daemon=True).start()
+
+
+class _DeviceState(ctypes.Structure):
+    _fields_ = [("fault", c_void_p), ("grid", c_void_p)]
+
+
+class _JobState(ctypes.Structure):
+    _fields_ = [("next", c_void_p), ("tape", c_void_p), ("after", c_void_p), ("done", c_int64)]
+
+
+class Job:
+    """A tape in a runner's hands. It keeps alive all that the runner will read."""
+
+    __slots__ = ("address", "after", "state", "tape")
+
+    def __init__(self, tape: Tape, after: Job | None = None) -> None:
+        self.tape = tape
+        self.after = after
+        self.state = _JobState(None, tape.address, after.address if after else None)
+        self.address: int = ctypes.addressof(self.state)
+
+
+class _Runner:
+    def __init__(self, device: int, scratch: Scratch) -> None:
+        self._native = native_code()
+        self._posted = (c_int64 * 8)()  # Room for a sem_t.
+        _libc.sem_init(self._posted, 0, 0)
+        self._finished = Job(_NOTHING)  # The thread finds each job through the one before it.
+        self.jobs: deque[Job] = deque()
+        first = self._finished.address
+        _start("runner", self._native.serve, device, first, scratch.address, self._posted)
+
+    def submit(self, job: Job) -> None:
+        (self.jobs[-1] if self.jobs else self._finished).state.next = job.address
+        self.jobs.append(job)
+        _libc.sem_post(self._posted)
+
+    def is_idle(self) -> bool:
+        jobs = self.jobs
+        while jobs and self._native.is_done(jobs[0].address):
+            self._finished = jobs.popleft()
+            self._finished.tape, self._finished.after = _NOTHING, None
+        return not jobs
+
+
+class Queue:
+    """A stream's unfinished work: either tapes put off until someone asks, or a runner's jobs."""
+
+    __slots__ = ("cost", "put_off", "runner")
+
+    def __init__(self) -> None:
+        self.put_off: list[Tape] = []
+        self.cost = 0
+        self.runner: _Runner | None = None
+
+
+class Executor:
+    """One device's threads. They last until the process ends."""
+
+    def __init__(self) -> None:
+        self._native = native_code()
+        self._run = self._native.run
+        self.state = _DeviceState()
+        self._device = ctypes.addressof(self.state)
+        self._lock = threading.Lock()
+        self._active: set[Queue] = set()
+        self._idle_runners: list[_Runner] = []
+        self._scratches: dict[int, Scratch] = {}
+        self._own_scratch = self._new_scratch().address
+        self._has_helpers = False
+        self._retirements: Mailbox[tuple[list[Job], Callable[[], None]]] | None = None
+
+    def faulted_scratch(self) -> Scratch:
+        """That of the first thread to fault, once `state.fault` is set."""
+        return self._scratches[self.state.fault]
+
+    def start_helpers(self) -> None:
+        with self._lock:
+            if not self._has_helpers:
+                self._has_helpers = True
+                for _ in range(CORES - 1):
+                    _start("helper", self._native.help, self._device, self._new_scratch().address)
+
+    def push(self, queue: Queue, tape: Tape) -> None:
+        with self._lock:
+            self._active.add(queue)
+            cost = queue.cost + tape.cost
+            if cost <= _QUICK_COST and queue.runner is None:
+                queue.put_off.append(tape)
+                queue.cost = cost
+            else:
+                self._submit(queue, Job(tape))
+
+    def poll(self, queue: Queue) -> bool:
+        """Whether all of the queue's work is done."""
+        with self._lock:
+            return self._poll(queue)
+
+    def wait(self, queue: Queue) -> None:
+        """Returns early if the device faults."""
+        if job := self.mark(queue):
+            self._native.wait(self._device, job.address)
+            self.poll(queue)
+
+    def mark(self, queue: Queue, tape: Tape | None = None) -> Job | None:
+        """The queue's last unfinished job, or the last that runs `tape`."""
+        with self._lock:
+            return self._mark(queue, tape)
+
+    def follow(self, queue: Queue, job: Job | None) -> None:
+        """Has the queue's later work wait for `job`."""
+        if job:
+            with self._lock:
+                self._active.add(queue)
+                self._submit(queue, Job(_NOTHING, after=job))
+
+    def retire(self, release: Callable[[], None]) -> None:
+        """Calls `release` once all work so far is done: at once, if that takes no waiting."""
+        with self._lock:
+            running = [job for queue in list(self._active) if (job := self._mark(queue))]
+            if running:
+                if self._retirements is None:
+                    self._retirements = Mailbox()
+                    _start("janitor", self._release_in_turn, self._retirements)
+                self._retirements.put((running, release))
+                return
+        if not self.state.fault:
+            release()
+
+    def await_retirements(self) -> None:
+        if self._retirements:
+            self._retirements.join()
+
+    def _release_in_turn(self, mailbox: Mailbox[tuple[list[Job], Callable[[], None]]]) -> None:
+        while True:
+            jobs, release = mailbox.get()
+            try:
+                for job in jobs:
+                    self._native.wait(self._device, job.address)
+                if not self.state.fault:  # Kernels may still run, and the report needs names.
+                    release()
+            finally:
+                mailbox.task_done()
+
+    def _poll(self, queue: Queue) -> bool:
+        if queue.put_off:
+            for tape in queue.put_off:
+                if tape.cost < _TIMED_COST:
+                    self._run(self._device, tape.address, self._own_scratch)
+                else:
+                    self._run_timed(tape)
+            queue.put_off.clear()
+            queue.cost = 0
+        elif runner := queue.runner:
+            if not runner.is_idle():
+                return False
+            queue.runner = None
+            self._idle_runners.append(runner)
+        self._active.discard(queue)
+        return True
+
+    def _run_timed(self, tape: Tape) -> None:
+        began = time.thread_time()
+        self._run(self._device, tape.address, self._own_scratch)
+        tape.slow_runs = tape.slow_runs + 1 if time.thread_time() - began > _SLOW_SECONDS else 0
+        if tape.slow_runs == _SLOW_RUNS:
+            tape.cost += UNBOUNDED
+
+    def _mark(self, queue: Queue, tape: Tape | None = None) -> Job | None:
+        if self._poll(queue) or queue.runner is None:
+            return None
+        jobs = reversed(queue.runner.jobs)
+        return next((job for job in jobs if tape is None or job.tape is tape), None)
+
+    def _submit(self, queue: Queue, job: Job) -> None:
+        if queue.runner is None:
+            queue.runner = self._lease_runner()
+            for tape in queue.put_off:
+                queue.runner.submit(Job(tape))
+            queue.put_off.clear()
+            queue.cost = 0
+        queue.runner.submit(job)
+
+    def _lease_runner(self) -> _Runner:
+        if not self._idle_runners:
+            # A queue that nobody polls, such as a destroyed stream's, may be sitting on one.
+            for queue in [queue for queue in self._active if queue.runner]:
+                self._poll(queue)
+        if self._idle_runners:
+            return self._idle_runners.pop()
+        return _Runner(self._device, self._new_scratch())
+
+    def _new_scratch(self) -> Scratch:
+        scratch = Scratch()
+        self._scratches[scratch.address] = scratch
+        return scratch
