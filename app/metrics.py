@@ -39,10 +39,9 @@ _OF_DEVICES: tuple[tuple[Kind, str, str, Callable[[dict[str, Any]], float]], ...
     (
         Gauge,
         "memory_limit_bytes",
-        "Device memory that may be used.",
+        "Device memory allowed.",
         lambda d: d["memory"]["total"],
     ),
-    (Gauge, "pinned_bytes", "Host memory pinned for staging and state.", lambda d: d["pinned"]),
     (Gauge, "graphs", "Instantiated graphs.", lambda d: d["graphs"]),
     (Counter, "evictions", "Idle graphs dropped to make room.", lambda d: d["evictions"]),
     (Counter, "worker_restarts", "Workers replaced.", lambda d: d["worker"]["restarts"]),
@@ -66,6 +65,7 @@ class Metrics(Collector):
         engine, failures = self._engine, self._failures
         yield Gauge("graphreel_ready", "1 while replays can run.", engine.ready)
         yield Gauge("graphreel_queue_depth", "Replays waiting or running.", engine.queued)
+        yield Gauge("graphreel_pinned_bytes", "Host memory in staging and state.", engine.pinned)
         yield Counter(
             "graphreel_forwarded", "Requests passed to a state's owner.", self._forwarder.forwarded
         )

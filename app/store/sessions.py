@@ -10,6 +10,7 @@ Every write checks the claim's epoch in its own transaction, so a deposed owner 
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
@@ -128,19 +129,25 @@ class Claim:
         """
 
         def reset(connection: Connection) -> int:
-            known = (
-                self._state(connection, session, None)[0].version if version is None else version
-            )
+            old = self._state(connection, session, None)[0].version if version is None else version
             connection.execute(delete(state_chunks).where(self._of(state_chunks, session)))
-            blank = {"holds": Holds.RESET, "schema": "", "size": 0, "opened_by": None}
-            self._put(connection, session, {"version": known + 1, **blank})
-            self._drop_old_resets(connection, but=session)
-            return known + 1
+            blank = {"holds": Holds.RESET, "schema": "", "size": 0, "opened_by": self.epoch}
+            self._put(connection, session, {"version": old + 1, **blank})
+            self._drop_old_resets(connection)
+            return old + 1
 
+        def mark_clean(connection: Connection) -> None:
+            unopened = self._of(sessions, session) & (sessions.c.holds == Holds.RESET)
+            connection.execute(update(sessions).where(unopened).values(opened_by=None))
+
+        # A commit can succeed and still raise `Io`. The caller then goes on with its memory,
+        # so the dirty mark only comes off once we know that the caller will not.
         _check_name(session)
-        version = await self._fenced(reset)
+        new_version = await self._fenced(reset)
         self._opened.discard(session)
-        return version
+        with suppress(Failure):
+            await self._fenced(mark_clean)
+        return new_version
 
     async def release(self) -> None:
         """Lets another replica take over at once. Open sessions that were not saved are lost."""
@@ -213,10 +220,10 @@ class Claim:
                 limit=self._max_sessions,
             )
 
-    def _drop_old_resets(self, connection: Connection, but: str) -> None:
+    def _drop_old_resets(self, connection: Connection) -> None:
         """Bounds the rows of ended sessions. New sessions then start above their versions."""
         resets = (sessions.c.pipeline == self.pipeline) & (sessions.c.holds == Holds.RESET)
-        resets &= sessions.c.session != but
+        resets &= sessions.c.opened_by.is_(None)
         tally = select(func.count(), func.max(sessions.c.version)).where(resets)
         count, highest = connection.execute(tally).one()
         if count >= self._max_sessions:

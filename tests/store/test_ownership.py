@@ -5,6 +5,7 @@ import pytest
 
 from app.ownership import Elsewhere
 from app.store import sessions
+from gpu.errors import Code, Failure
 from tests.store.replica import fails, on_postgres, pipeline, until
 
 pytestmark = [pytest.mark.host, pytest.mark.anyio]
@@ -86,6 +87,28 @@ async def test_a_version_never_repeats(owner):
     after_reset = await claim.forget("s")
     assert after_reset > after_loss.version + 1000
     assert await claim.open("s", "v2") == (after_reset, None, None)
+
+
+async def test_a_commit_whose_answer_is_lost_neither_loses_nor_restarts_state(owner, monkeypatch):
+    replica, claim = await owner()
+    write = replica.store.database.write
+
+    async def unanswered(call):
+        async def commit_and_fail(work, **options):
+            monkeypatch.undo()
+            await write(work, **options)
+            raise Failure(Code.Io, "the connection broke")
+
+        await pause(replica)
+        monkeypatch.setattr(replica.store.database, "write", commit_and_fail)
+        with fails("Io"):
+            await call
+
+    await unanswered(claim.open("s", "v1"))
+    assert await claim.open("s", "v1") == (0, None, None)
+    await unanswered(claim.forget("s", 5))  # so the owner steps on, and then dies
+    await replica.close()
+    assert (await (await owner())[1].open("s", "v1")).lost
 
 
 async def test_other_declarations_lose_the_state(owner):
