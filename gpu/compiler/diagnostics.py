@@ -18,10 +18,10 @@ _LONGEST_LOG = 32_000
 _ERROR = re.compile(
     r"^(?:(?P<file>[^\s(]+)\((?P<line>\d+)\): (?:catastrophic |internal )?[Ee]rror(?: #[\w-]+)?"
     r"|(?:ptxas|nvrtc)\b[^\n:]*?:? ?(?:error|fatal) *|(?:[\w-]+ )?[Ee]rror(?: #[\w-]+)?)"
-    r": (?P<message>.*)(?P<context>(?:\n[ \t].*)*)",
+    r": (?P<message>.*)(?P<context>(?:\n(?:  |\t).*)*)",
     re.MULTILINE,
 )
-_INSTANTIATED_AT = re.compile(r"at line (\d+)(?: of (\S+))?$", re.MULTILINE)
+_INSTANTIATED_AT = re.compile(r"at line (\d+) of (\S+)")
 
 
 class Diagnostic(TypedDict):

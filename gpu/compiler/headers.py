@@ -14,6 +14,11 @@ from gpu.errors import Code, Failure
 PRELUDE = "__graphreel/prelude.cuh"
 
 _QUOTED_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+_LONG_TYPEDEF = re.compile(
+    r"\btypedef +(signed +)?long +(int +)?int64_t *;"
+    r"|\btypedef +unsigned +long +(int +)?uint64_t *;"
+)
+"""Harmless repeats under nvcc, but here these types are `long long`."""
 
 _COVERED_BY_PRELUDE = """
     assert.h float.h inttypes.h limits.h math.h memory.h stdbool.h stddef.h stdint.h stdio.h
@@ -69,15 +74,18 @@ def stand_in_headers() -> dict[str, str]:
     }
 
 
-def with_resolved_includes(files: Mapping[str, str]) -> dict[str, str]:
-    """NVRTC finds a header in memory only by its exact name, never beside the including file."""
+def adapted_to_nvrtc(files: Mapping[str, str]) -> dict[str, str]:
+    """The user's files, with every line in its place."""
 
     def resolve(folder: str, include: re.Match[str]) -> str:
+        # NVRTC finds a header in memory by its exact name, never beside the including file.
         name = posixpath.normpath(posixpath.join(folder, include[2]))
         return f'{include[1]}"{name}"' if name in files else include[0]
 
     return {
-        name: _QUOTED_INCLUDE.sub(partial(resolve, posixpath.dirname(name)), text)
+        name: _QUOTED_INCLUDE.sub(
+            partial(resolve, posixpath.dirname(name)), _LONG_TYPEDEF.sub("", text)
+        )
         for name, text in files.items()
     }
 

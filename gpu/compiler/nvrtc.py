@@ -13,9 +13,9 @@ from gpu.compiler.binary import Binary, Signature, Source, Variable
 from gpu.compiler.diagnostics import NAME_EXPRESSIONS, compile_failure, diagnostics_in
 from gpu.compiler.headers import (
     PRELUDE,
+    adapted_to_nvrtc,
     cuda_include_folder,
     stand_in_headers,
-    with_resolved_includes,
 )
 from gpu.compiler.options import nvrtc_options
 from gpu.compiler.outline import read_outline, without_comments
@@ -26,9 +26,12 @@ from gpu.errors import Code, Failure, in_bytes
 LIBRARY = "<cuda>"
 """Stands for the folder of CUDA's headers, in messages and in the PTX's `.file` names."""
 
+_DEFINES = "<defines>"
+"""A header, since a macro given as an option, such as T, would break NVRTC's own declarations."""
+
 _LARGEST_CODE = 256 << 20
-_HOST_CODE_AS_DEVICE = "-default-device"
-"""Lets a source keep the plain functions that it shares with its host program."""
+_HOST_CODE_AS_DEVICE = ("--device-as-default-execution-space", "--define-macro=__graphreel_no_host")
+"""Lets a source keep the functions that it shares with its host program."""
 
 _FILE_DIRECTIVE = re.compile(r'^(\s?\.file\s+\d+ ")([^"\n]*)".*', re.MULTILINE)
 _RESOURCES = re.compile(
@@ -84,13 +87,14 @@ class Nvrtc:
             )
         options = [*self._own_options(arch), *nvrtc_options(source)]
         output = self._attempt(source, names, options)
-        if not output.ptx and _HOST_CODE_AS_DEVICE in output.log:
+        if not output.ptx and "not allowed in JIT mode" in output.log:
             # Not from the start, as it also makes a variable of every static member constant.
-            output = self._attempt(source, names, [*options, _HOST_CODE_AS_DEVICE])
+            output = self._attempt(source, names, [*options, *_HOST_CODE_AS_DEVICE])
         return output
 
     def _attempt(self, source: Source, names: Sequence[str], options: Sequence[str]) -> _Output:
-        headers = self._stand_ins | with_resolved_includes(_user_files(source))
+        headers = self._stand_ins | adapted_to_nvrtc(_user_files(source))
+        headers[_DEFINES] = "".join(f"#define {n} {v}\n" for n, v in source.defines.items())
         text = headers.pop(source.file)
         _, program = nvrtc.nvrtcCreateProgram(
             text.encode(),
@@ -123,14 +127,16 @@ class Nvrtc:
             f"--include-path={self.include_folder}",
             f"--include-path={self.include_folder / 'cccl'}",
             f"--pre-include={PRELUDE}",
+            f"--pre-include={_DEFINES}",
             "--device-int128",
+            "--diag-suppress=47",  # libcu++ defines some of the prelude's macros again.
             "--generate-line-info",
             "--ptxas-options=--verbose",
             "--no-cache",  # NVRTC's own cache would start the driver.
         ]
 
     def _text(self, raw: bytes) -> str:
-        text = raw.rstrip(b"\0").decode(errors="replace")
+        text = raw.replace(b"\0", b"").decode(errors="replace")
         for folder in (self.include_folder / "cccl", self.include_folder):
             text = text.replace(str(folder), LIBRARY)
         return text

@@ -88,12 +88,9 @@ def check_source(source: Source) -> None:
 
 
 def nvrtc_options(source: Source) -> list[str]:
-    """The options and macros of a checked source, as NVRTC spells them. The last setting wins."""
+    """The options of a checked source, as NVRTC spells them. The last setting wins."""
     settings = {option.lstrip("-").partition("=")[0]: option for option in source.options}
-    return [
-        *(f"--{option.lstrip('-')}" for name, option in settings.items() if name in _PASSED_ON),
-        *(f"--define-macro={name}={value}" for name, value in source.defines.items()),
-    ]
+    return [f"--{option.lstrip('-')}" for name, option in settings.items() if name in _PASSED_ON]
 
 
 def _check_text(text: str) -> str | None:

@@ -23,6 +23,7 @@ _FUNCTION = re.compile(
     rf"({NAME.pattern})\s*(?:\(([^()]*)\))?"
 )
 _SPACE = re.compile(r"(?<![\w$])\.(global|const|shared)\b")
+_SHARED_DECLARATION = re.compile(r"(?<![\w$])\.shared\b[^;]*")
 _TYPE = re.compile(r"\.(?:[bsuf]|bf)(8|16|32|64|128)(x2)?\b")
 _NUMBER = r"(0[xX][0-9a-fA-F]{1,16}|\d{1,20})"
 _EXTENT = re.compile(rf"\[\s*(?:{_NUMBER}U?\s*)?\]")
@@ -43,6 +44,8 @@ class Function:
     is_kernel: bool
     parameter_sizes: tuple[int, ...]
     max_threads: int | None
+    shared: tuple[Storage, ...]
+    """The shared variables that its body declares."""
     body: str
 
 
@@ -86,15 +89,6 @@ def read_outline(ptx: str) -> Outline:
     return outline
 
 
-def shared_in(function: Function) -> Iterator[Storage]:
-    """The shared variables that a function declares in its own body."""
-    for statement in function.body.split(";"):
-        if (space := _SPACE.search(statement)) and space[1] == "shared":
-            declaration = statement[space.start() :]
-            if _TYPE.search(declaration):
-                yield from (storage for _, storage in _variables("shared", declaration))
-
-
 def _read_declaration(outline: Outline, text: str, start: int, stop: int) -> int:
     """Reads the one whose first punctuation is at `stop`; returns where the next starts."""
     head = text[start:stop]
@@ -132,6 +126,11 @@ def _function(found: re.Match[str], head: str, body: str) -> Function:
         is_kernel,
         tuple(_element_size(parameter) * _elements(parameter) for parameter in parameters),
         math.prod(map(int, limit[1].split(","))) if limit else None,
+        tuple(
+            storage
+            for declaration in _SHARED_DECLARATION.findall(body)
+            for _, storage in _variables("shared", declaration)
+        ),
         body,
     )
 

@@ -2,6 +2,11 @@
 // and includes nothing, since every compile pays for it.
 #pragma once
 
+#ifdef __graphreel_no_host
+#undef __host__
+#define __host__
+#endif
+
 // The same types as in libcu++, which declares them again.
 typedef signed char int8_t, int_least8_t, int_fast8_t;
 typedef short int16_t, int_least16_t, int_fast16_t;
@@ -113,6 +118,7 @@ using ::uint8_t; using ::uint16_t; using ::uint32_t; using ::uint64_t;
 using ::memcpy; using ::memset; using ::printf; using ::malloc; using ::free;
 using ::abs; using ::fabs; using ::fmin; using ::fmax; using ::fdim; using ::fma; using ::fmod;
 using ::remainder; using ::remquo; using ::copysign; using ::nextafter; using ::modf;
+using ::nan; using ::nanf;
 using ::ceil; using ::floor; using ::trunc; using ::round; using ::lround; using ::llround;
 using ::rint; using ::lrint; using ::llrint; using ::nearbyint;
 using ::frexp; using ::ldexp; using ::scalbn; using ::ilogb; using ::logb;

@@ -6,7 +6,7 @@ import re
 
 from gpu.compiler.binary import Binary, Parameter, Signature, Variable
 from gpu.compiler.effects import ModuleEffects
-from gpu.compiler.outline import Outline, malformed, read_outline, shared_in, without_comments
+from gpu.compiler.outline import Outline, malformed, read_outline, without_comments
 from gpu.errors import Code, Failure
 
 NEWEST_VERSION = (9, 0)
@@ -55,7 +55,7 @@ def _static_shared(outline: Outline, symbols: set[str]) -> int:
     total = 0
     for symbol in sorted(symbols):
         function = outline.functions.get(symbol)
-        for storage in shared_in(function) if function else [outline.variables[symbol]]:
+        for storage in function.shared if function else [outline.variables[symbol]]:
             if storage.space == "shared" and storage.size:
                 total += -total % storage.alignment + storage.size
     return total
