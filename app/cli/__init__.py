@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from argparse import ArgumentParser
@@ -12,6 +13,9 @@ from gpu.errors import Failure
 
 COMMANDS = {
     "serve": "Serve pipelines over HTTP.",
+    "run": "Replay a pipeline file once, with no server, and print the reply as JSON.",
+    "check": "Validate and compile pipeline files; with --input, also look for races and overruns.",
+    "devices": "List the devices, and say why CUDA is not usable if it is not.",
 }
 
 
@@ -32,7 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.execute(arguments))
     except Failure as failure:
-        print(f"error: {failure}\nhint: {failure.hint}", file=sys.stderr)
+        from app.cli.diagnostics import report
+
+        report(failure)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -51,7 +51,7 @@ def read_pipeline(path: Path) -> PipelineFile:
         pipeline.origins[f"/{key}"] = file
     for name, file in references(document.get("headers")):
         document["headers"][name] = read_text(file)
-        pipeline.origins[f"/headers/{name}"] = file
+        pipeline.origins["/headers/" + name.replace("~", "~0").replace("/", "~1")] = file
     for section in ("constants", "state"):
         for declaration in _members(document.get(section)).values():
             for key, file in references(declaration, "data"):
@@ -71,8 +71,12 @@ def read_values(path: Path) -> Any:
 
             return _as_json(np.load(path).tolist())
         if path.suffix.lower() == ".json":
-            return _as_json(json.loads(path.read_bytes(), object_pairs_hook=_unique))
+            return parse_json(path.read_bytes())
         return _as_json(_read_yaml(path))
+
+
+def parse_json(text: str | bytes) -> Any:
+    return json.loads(text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=str)
 
 
 def read_text(path: Path) -> str:
@@ -130,6 +134,12 @@ def _read_yaml(path: Path) -> Any:
 def _members(value: object) -> dict[str, Any]:
     """A malformed section is left as it is, for the server to report."""
     return value if isinstance(value, dict) else {}
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text} is past the range of float64")
+    return number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
