@@ -1,0 +1,1 @@
+"""From the socket to the engine: connections, access, limits and routes."""

@@ -1,0 +1,92 @@
+"""`graphreel serve`: start up, listen, and drain on SIGTERM or Ctrl-C."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import gc
+import logging
+import re
+import resource
+import signal
+import socket
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import uvloop
+
+from app.engine.pipeline import Pipeline
+from app.files import load_pipeline, pipeline_files
+from app.forward import Forwarder
+from app.http.access import Access
+from app.http.api import create_app
+from app.http.greeting import greeting
+from app.http.listener import Listener, bind
+from app.http.router import Router
+from app.service import Service, open_service
+from app.settings import Settings
+from app.wire.helper import Helper
+from gpu.errors import Failure
+from gpu.pipeline.schema import PIPELINE_NAME
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def serve(settings: Settings) -> None:
+    """Returns after a drain. Raises Failure if the server cannot start, or cannot save state."""
+    access = Access(settings)
+    logging.basicConfig(format="%(message)s")
+    _tune_process()
+    with bind(settings.host, settings.port) as bound:
+        settings.port = bound.getsockname()[1]
+        uvloop.run(_serve(settings, access, bound))
+
+
+async def _serve(settings: Settings, access: Access, bound: socket.socket) -> None:
+    stop, hurry = asyncio.Event(), asyncio.Event()
+
+    def on_signal(number: int) -> None:
+        """A second Ctrl-C cuts the drain short."""
+        (hurry if stop.is_set() and number == signal.SIGINT else stop).set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+
+    async with AsyncExitStack() as resources:
+        service = await resources.enter_async_context(open_service(settings))
+        forwarder, helper = Forwarder(settings), Helper()
+        resources.push_async_callback(forwarder.close)
+        resources.callback(helper.close)
+        loaded = [await _load(service, path) for path in pipeline_files(settings.load)]
+
+        app = create_app(service, helper, forwarder, stop, needs_token=access.needs_token)
+        router = Router(service, app, access, helper, forwarder)
+        listener = Listener(settings, service.failures, router.route)
+        gc.freeze()  # What start-up made lives for good, and would lengthen every full collection.
+        await listener.listen(bound)
+        print(greeting(settings, service.engine.notice, loaded, access.needs_token), flush=True)
+
+        await stop.wait()
+        service.failures.end_streams()
+        await listener.drain(hurry)
+
+
+async def _load(service: Service, path: Path) -> Pipeline:
+    file = load_pipeline(path)
+    named_by_file = "name" not in file.document and re.fullmatch(PIPELINE_NAME, path.stem)
+    try:
+        return await service.load(file, path.stem if named_by_file else None)
+    except Failure as failure:
+        failure.detail = f"{path}: {failure.detail}"
+        raise
+
+
+def _tune_process() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Left alone, glibc returns a large body's pages to the kernel after each request, and faulting
+    # them in again costs more than the rest of the request.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -1,0 +1,112 @@
+"""JSON documents: read strictly, with failures that say where, and written with no value lost."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from gpu.errors import Code, Failure
+from gpu.pipeline.problems import child, did_you_mean
+from gpu.pipeline.types import brief
+
+Bytes: TypeAlias = bytes | memoryview
+Shaped = TypeVar("Shaped")
+
+_MAX_NESTING = 200
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
+
+
+def unreadable(detail: str, hint: str | None = None, status: int = 400) -> Failure:
+    errors = [{"pointer": "", "detail": detail}]
+    return Failure(Code.Validation, detail, hint=hint, status=status, errors=errors)
+
+
+def read_document(body: Bytes) -> Any:
+    """Plain values, in which a bare NaN or Infinity has become a string."""
+    try:
+        text = str(body, "utf-8-sig")
+        value = json.loads(text, parse_constant=str, parse_float=_finite, object_pairs_hook=_unique)
+        if text.count("[") + text.count("{") > _MAX_NESTING:
+            _check_nesting(value)
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()  # Half a pair is not text.
+    except (ValueError, RecursionError) as error:
+        reason = f"it nests over {_MAX_NESTING} deep" if type(error) is RecursionError else error
+        raise unreadable(
+            f"the body cannot be read as JSON: {reason if body else 'it is empty'}",
+            "Send JSON in UTF-8. A binary body needs the header that names its form.",
+        ) from None
+    return value
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{brief(text)} is past the range of float64")
+    return number
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"an object has {brief(name)} twice")
+    return members
+
+
+def _check_nesting(value: Any) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(_MAX_NESTING + 1):
+        members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [item for items in members for item in items if type(item) in (dict, list)]
+    if level:
+        raise RecursionError
+
+
+def decode(decoder: msgspec.json.Decoder[Shaped], body: Bytes) -> Shaped:
+    """A document of a known structure. Its `Raw` members are left as text."""
+    try:
+        try:
+            return decoder.decode(body)
+        except msgspec.ValidationError:
+            raise
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            # Bare NaN and a byte-order mark pass here, and all else gets a precise failure.
+            return decoder.decode(msgspec.json.encode(read_document(body)))
+    except msgspec.ValidationError as error:
+        raise _misshapen(str(error), decoder.type) from None
+
+
+def _misshapen(message: str, structure: Any) -> Failure:
+    detail, _, path = message.partition(" - at `$")
+    pointer = child("", *re.findall(r"\w+", path))
+    if unknown := _UNKNOWN_FIELD.fullmatch(detail):
+        detail = f"unknown member {brief(unknown[1])}"
+        if not pointer:
+            detail += did_you_mean(unknown[1], structure.__struct_fields__)
+        pointer = child(pointer, unknown[1][:80])
+    errors = [{"pointer": pointer, "detail": detail[:200]}]
+    return Failure(Code.Validation, f"{pointer or 'the body'}: {detail[:200]}", errors=errors)
+
+
+def write_document(value: object) -> bytes:
+    """For documents and failures. Tensors have `app.wire.lists`."""
+    try:
+        return _WRITER.encode(value).encode(errors="replace")
+    except ValueError:  # It holds a number that JSON lacks.
+        return write_document(json.loads(json.dumps(value, default=_plain), parse_constant=str))
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+_WRITER = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
+)

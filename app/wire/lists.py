@@ -1,0 +1,115 @@
+"""Tensors as JSON lists, with no Python object made for each number."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from itertools import chain
+
+import msgspec
+import numpy as np
+import orjson
+import simdjson
+
+from app.wire.documents import read_document
+from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_integer, to_array
+
+_FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
+
+# How simdjson reads the numbers of each type that it can: as double, int64 or uint64.
+_READ_AS = {
+    **{dtype: ("d", _FLOAT64) for dtype in DTYPES.values() if dtype.kind == "f"},
+    **{dtype: ("i", DTYPES["int64"]) for dtype in DTYPES.values() if is_integer(dtype)},
+    DTYPES["uint64"]: ("u", DTYPES["uint64"]),
+}
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+_PARSER = simdjson.Parser()
+
+# NumPy keeps its error state in a context variable. Entering this one is 20 times as quick as
+# `np.errstate`.
+_STRICT = contextvars.Context()
+_STRICT.run(np.seterr, over="raise", under="ignore")
+
+# The longest spelling of an element, with its comma.
+_WIDTHS = {
+    DTYPES["bool"]: len("false,"),
+    **{d: len("-0.00000123456789,") for d in DTYPES.values() if is_float(d)},
+    _FLOAT64: len("-1.2345678901234567e-308,"),
+    **{d: len(f"{np.iinfo(d).min or np.iinfo(d).max},") for d in DTYPES.values() if is_integer(d)},
+}
+
+# The one float32 whose shortest spelling gives its neighbour when it is read as a float64 first,
+# as nearly every client does.
+_MISREAD, _SAFELY = b"7.038531e-26", b"7.0385307e-26"
+
+QUOTED = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
+BARE = (b"NaN", b"Infinity", b"-Infinity")
+
+
+def read_tensor(raw: msgspec.Raw, dtype: DType, field: str) -> Array:
+    text = bytes(raw)
+    try:
+        array = _read_plain_numbers(text, dtype)
+    except (TypeError, ValueError, RuntimeError, LookupError, ArithmeticError):
+        array = None
+    return to_array(read_document(text), dtype, field) if array is None else array
+
+
+def _read_plain_numbers(text: bytes, dtype: DType) -> Array | None:
+    """Gives up at anything unusual, for `to_array` to accept or to explain."""
+    letter, wide = _READ_AS[dtype]
+    parsed = _PARSER.parse(text)
+    if type(parsed) is not simdjson.Array:
+        return None
+    numbers = np.frombuffer(parsed.as_buffer(of_type=letter), wide)  # type: ignore[arg-type]
+    if text.find(b"[", 1) > 0:  # It was flattened, ragged or not.
+        shape = []
+        while type(parsed) is simdjson.Array:
+            shape.append(len(parsed))
+            parsed = parsed[0]
+        numbers = numbers.reshape(shape)
+        if len(shape) > MAX_RANK or text.translate(None, _NOT_STRUCTURE) != _structure(shape):
+            return None
+    array = _STRICT.run(numbers.astype, dtype)
+    return array if wide is _FLOAT64 or np.array_equal(array, numbers) else None
+
+
+def _structure(shape: list[int]) -> bytes:
+    """The brackets and commas of a tensor."""
+    text = b""
+    for length in reversed(shape):
+        text = b"[%b%b]" % ((text + b",") * (length - 1), text)
+    return text
+
+
+def read_number(raw: msgspec.Raw) -> object:
+    """Whatever stands there; the engine checks it against the scalar's declaration."""
+    try:
+        return msgspec.json.decode(raw)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return read_document(bytes(raw))
+
+
+def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = QUOTED) -> bytes:
+    kind = array.dtype.kind
+    if kind == "b":
+        array = array.view(np.uint8) != 0  # A kernel may have stored any byte.
+    elif kind not in "iu" and array.itemsize == 2:
+        array = array.astype(_FLOAT32)
+    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+    if text.find(b"e") > 0 and array.dtype == _FLOAT32:
+        text = text.replace(_MISREAD, _SAFELY)
+    if text.find(b"n") < 0:
+        return text
+    odd = array[~np.isfinite(array)]  # Each of these came out as null.
+    words = [non_finite[i] for i in np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2)).tolist()]
+    return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
+
+
+def longest_text(dtype: DType, shape: tuple[int, ...]) -> int:
+    """The most bytes that `write_tensor` can give."""
+    size, lists = math.prod(shape) * _WIDTHS[dtype], 1
+    for length in shape:
+        size += lists * len("[],")
+        lists *= length
+    return size
