@@ -54,7 +54,8 @@ class Modules:
         if parsed.source is not None:
             self._build(Origin.USER, replace(parsed.source, variables=variables), kernels)
         if parsed.generated and callers[Origin.GENERATED]:
-            generated = Source(parsed.generated, (), file="compute.cu")
+            # With no fused multiply-add, each operation rounds as in NumPy, however it was fused.
+            generated = Source(parsed.generated, (), options=("--fmad=false",), file="compute.cu")
             self._build(Origin.GENERATED, generated, callers[Origin.GENERATED])
 
     def _add(self, origin: Origin, binary: Binary) -> Binary:

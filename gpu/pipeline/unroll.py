@@ -55,18 +55,36 @@ def unroll(
     downloads: Iterable[Copy],
 ) -> Block:
     block = _Block(starts)
-    _Unroller(scalars).add_tasks(block, tasks, values)
+    unroller = _Unroller(scalars)
+    unroller.add_tasks(block, tasks, values)
     for download in downloads:
         used = {download.source.name}
         # Kernels that raise alarms count as its readers, so only a writer waits for them all.
         block.add(Node(download, (), None), used, used & {STATUS})
+    if unroller.skipped and block.nodes:
+        block.nodes[0] = _guarding(block.nodes[0], unroller.skipped, scalars)
     return tuple(block.nodes)
+
+
+def _guarding(node: Node, skipped: list[tuple[Action, Values]], scalars: Set[str]) -> Node:
+    """Has a node's patch also check the scalars of actions that have no node of their own."""
+    op = node.op
+    assert not isinstance(op, Conditional), "a conditional comes after its test"
+
+    def rebind(values: Values) -> Launch | Copy | Fill:
+        for action, captured in skipped:
+            action.make({**captured, **values})
+        return node.rebind(values) if node.rebind else op
+
+    watched = node.scalars.union(*(action.names & scalars for action, _ in skipped))
+    return node._replace(scalars=watched, rebind=rebind)
 
 
 class _Unroller:
     def __init__(self, scalars: Set[str]) -> None:
         self._scalars = scalars
         self._conditions = map(Condition, count())
+        self.skipped: list[tuple[Action, Values]] = []
 
     def add_tasks(self, block: _Block, tasks: Iterable[Task], values: Values) -> None:
         for task in tasks:
@@ -86,9 +104,11 @@ class _Unroller:
         make: Callable[[Values], Launch | Copy | Fill | None],
         values: Values,
     ) -> None:
-        if (op := make(values)) is None:
-            return
         scalars = action.names & self._scalars
+        if (op := make(values)) is None:
+            if scalars and action.requires:
+                self.skipped.append((action, values))
+            return
         rebind = partial(_rebind, make, values) if scalars else None
         node = Node(op, (), action.step, scalars, rebind)
         block.add(node, action.reads, action.writes, action.overwrites)
