@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from gpu.errors import Failure
@@ -41,7 +41,7 @@ class Number(NamedTuple):
 
     @property
     def names(self) -> frozenset[str]:
-        return frozenset([self.value.name]) if isinstance(self.value, Scalar) else self.value.names
+        return self.value.names
 
     def resolve(self, values: Values) -> bytes:
         if isinstance(self.value, Scalar):
@@ -51,11 +51,12 @@ class Number(NamedTuple):
         return encode(number, dtype, self.field)
 
 
+Op: TypeAlias = Launch | Copy | Fill
 Slot: TypeAlias = bytes | Place | Number
 Measure: TypeAlias = Count | Geometry
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Action:
     """One node."""
 
@@ -76,16 +77,16 @@ class Action:
         """What a patch evaluates again."""
         raise NotImplementedError
 
-    def _op(self, values: Values) -> Launch | Copy | Fill | None:
+    def _op(self, values: Values) -> Op | None:
         raise NotImplementedError
 
-    @cached_property
+    @property
     def names(self) -> frozenset[str]:
         """All that its op depends on at given sizes."""
         parts = (*self.slots, *self.requires)
         return frozenset[str]().union(*(p.names for p in parts if not isinstance(p, bytes)))
 
-    def make(self, values: Values) -> Launch | Copy | Fill | None:
+    def make(self, values: Values) -> Op | None:
         """None where there is nothing to do."""
         try:
             for check in self.requires:
@@ -95,8 +96,12 @@ class Action:
             failure.step = self.step
             raise
 
+    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Op:
+        """`op`, which was made from `captured`, at the same sizes for other `scalars`."""
+        return self.make({**captured, **values}) or op
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class LaunchAction(Action):
     kernel: Kernel
     geometry: Geometry
@@ -122,8 +127,24 @@ class LaunchAction(Action):
         name, module, signature, *_ = self.kernel
         return Launch(module, signature.symbol, name, *sizes, args, self.read_only)
 
+    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Op:
+        """Evaluates no more than it must, since a replay waits for it."""
+        assert isinstance(op, Launch)
+        values, args = {**captured, **values}, list(op.args)
+        try:
+            for check in (*self.requires, *self.checks):
+                if not scalars.isdisjoint(check.names):
+                    check.verify(values)
+            for index, arg in enumerate(self.args):
+                if not (isinstance(arg, bytes) or scalars.isdisjoint(arg.names)):
+                    args[index] = arg.resolve(values)
+        except Failure as failure:
+            failure.step = self.step
+            raise
+        return Launch(*op[:6], tuple(args), op.read_only)
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class CopyAction(Action):
     target: Place
     source: Place
@@ -144,7 +165,7 @@ class CopyAction(Action):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class FillAction(Action):
     target: Place
     element: bytes | Number

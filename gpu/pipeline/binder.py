@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from gpu.driver.interface import LaunchLimits
 from gpu.errors import Code, Failure
@@ -53,6 +54,7 @@ from gpu.pipeline.problems import Problems, child
 from gpu.pipeline.sizes import Check, Count, Geometry, open_checks
 from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
 
+_Part = TypeVar("_Part")
 _BYTE, _WORD, _LONG = DTYPES["uint8"], DTYPES["uint32"], DTYPES["uint64"]
 
 
@@ -63,7 +65,8 @@ class Binder:
         self._limits = limits
         self._problems = Problems()
         self._windows: dict[Reference, Window] = {}
-        self._geometries: dict[Geometry, None] = {}
+        self._geometries: dict[Geometry, Geometry] = {}
+        self._parts: dict[Any, Any] = {}
         self._variables: set[str | None] = set()
         self.alarms = list(parsed.alarms)
         self.hidden: dict[str, Tensor] = {}
@@ -154,22 +157,26 @@ class Binder:
             *(step.grid, step.block, step.covers, step.shared),
             *(kernel.signature, self._limits, step.kernel, step.label),
         )
-        if geometry not in self._geometries:
+        if (known := self._geometries.setdefault(geometry, geometry)) is geometry:
             geometry.check_fixed_sizes()
-            self._geometries[geometry] = None
         return LaunchAction(
             step=step.label,
             kernel=kernel,
-            geometry=geometry,
-            args=tuple(arguments.slots),
+            geometry=known,
+            args=tuple(map(self._share, arguments.slots)),
             read_only=tuple(index for index, name in tensors.items() if name not in written),
             requires=open_checks(step.requires, step.label),
             checks=open_checks(arguments.requirements, step.label),
-            reads=kernel.reads.union(tensors.values()),
+            reads=self._share(kernel.reads.union(tensors.values())),
             # Alarms are raised by an atomic, so their order does not matter.
-            writes=kernel.writes | written - {STATUS},
+            writes=self._share(kernel.writes | written - {STATUS}),
             overwrites=step.overwrites,
         )
+
+    def _share(self, part: _Part) -> _Part:
+        """One copy of what many steps have alike keeps a long program small and quick to send."""
+        shared: _Part = self._parts.setdefault(part, part)
+        return shared
 
     def _support(
         self, name: str, step: str | None, threads: Expression, *args: Slot
@@ -275,7 +282,7 @@ class Binder:
                 self._problems.add(child("/symbols", symbol), f"no variable {brief(symbol)}")
             else:
                 fillers[name] = symbol, filler
-        inputs: Mapping[str, object] = self._parsed.inputs
+        inputs = self._parsed.inputs
         for name, variable in self._modules.variables.items():
             size = integer(variable.size)
             whole = Window(Place(Home.VARIABLE, name, ZERO), Tensor(_BYTE, (size,)), size, True)

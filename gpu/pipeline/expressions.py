@@ -144,10 +144,12 @@ class Expression:
 Operand: TypeAlias = Expression | int
 
 
+@lru_cache(maxsize=1024)
 def integer(value: int) -> Expression:
-    return Expression((((), _bounded(value)),) if value else ())
+    return Expression((((), _bounded(int(value))),) if value else ())
 
 
+@lru_cache(maxsize=1024)
 def symbol(name: str) -> Expression:
     return Expression((((name,), 1),))
 
@@ -279,6 +281,7 @@ def syntax_tree(text: str) -> ast.expr:
         raise ExpressionError("invalid syntax") from None
 
 
+@lru_cache(maxsize=1024)
 def parse(text: str) -> Expression:
     return from_ast(syntax_tree(text))
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from gpu.compiler.binary import Source
-from gpu.pipeline.expressions import ZERO, Expression
+from gpu.pipeline.expressions import ZERO, Expression, symbol
 from gpu.pipeline.plan import Alarm, Contents, Values
 from gpu.pipeline.types import Array, DType
 
@@ -69,6 +69,10 @@ class Scalar(NamedTuple):
 
     name: str
 
+    @property
+    def names(self) -> frozenset[str]:
+        return symbol(self.name).names
+
 
 Argument: TypeAlias = Reference | Scalar | Expression | float | bool | bytes | None
 
@@ -93,14 +97,14 @@ class Origin(Enum):
     SUPPORT = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Step:
     pointer: str
     label: str
     """What errors and graphs call it: its `name`, else its pointer."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class KernelStep(_Step):
     kernel: str
     args: tuple[Argument, ...]

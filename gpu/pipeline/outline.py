@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu.errors import Code, Failure
@@ -56,7 +56,7 @@ class Outline:
         known = dims | structural
         nodes = 0
         checks: dict[Check, None] = {}
-        measures: dict[Measure, None] = {}
+        measures: dict[Measure, str | None] = {}
         loops: Counter[Loop] = Counter()
         for task in leaves(tasks):
             if isinstance(task, Unroll):
@@ -68,8 +68,9 @@ class Outline:
                 # The key has the dims, which settle a size that only they and rounds go into.
                 names = task.measure.names
                 if names and (names <= known or names & structural):
-                    measures[task.measure] = None
-        return cls(nodes, tuple(checks), tuple(measures), tuple(loops.items()))
+                    measures.setdefault(task.measure, task.step)
+        blamed = tuple(replace(measure, step=step) for measure, step in measures.items())
+        return cls(nodes, tuple(checks), blamed, tuple(loops.items()))
 
     @cached_property
     def names(self) -> frozenset[str]:

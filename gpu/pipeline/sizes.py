@@ -130,7 +130,7 @@ class Geometry:
     block: Shape
     covers: bool
     shared: Expression
-    signature: Signature
+    signature: Signature = field(hash=False)
     limits: LaunchLimits = field(compare=False)
     kernel: str = field(compare=False)
     step: str | None = field(compare=False)

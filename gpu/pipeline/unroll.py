@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from itertools import count
 
-from gpu.errors import Code, Failure
-from gpu.pipeline.actions import Action, Decision, LaunchAction, Task, Unroll
+from gpu.pipeline.actions import Action, Decision, Op, Task, Unroll
 from gpu.pipeline.model import STATUS
 from gpu.pipeline.order import Order
 from gpu.pipeline.plan import (
@@ -38,11 +37,11 @@ class _Block:
     def add(
         self, node: Node, reads: Set[str], writes: Set[str], overwrites: Set[str] = _NOTHING
     ) -> None:
-        for name in sorted(name for name in (*reads, *writes) if name in self._starts):
+        for name in sorted([name for name in (*reads, *writes) if name in self._starts]):
             start = self._starts.pop(name, None)
             if start and name not in overwrites:
                 self.add(Node(start, (), None), _NOTHING, {name})
-        self.nodes.append(node._replace(after=self._order.add(reads, writes)))
+        self.nodes.append(Node(node.op, self._order.add(reads, writes), *node[2:]))
         self.reads |= reads
         self.writes |= writes
 
@@ -71,7 +70,7 @@ def _guarding(node: Node, skipped: list[tuple[Action, Values]], scalars: Set[str
     op = node.op
     assert not isinstance(op, Conditional), "a conditional comes after its test"
 
-    def rebind(values: Values) -> Launch | Copy | Fill:
+    def rebind(values: Values) -> Op:
         for action, captured in skipped:
             action.make({**captured, **values})
         return node.rebind(values) if node.rebind else op
@@ -95,40 +94,34 @@ class _Unroller:
             elif isinstance(task, Decision):
                 self._add_decision(block, task, values)
             else:
-                self._add_action(block, task, task.make, values)
+                self._add_action(block, task, values)
 
     def _add_action(
-        self,
-        block: _Block,
-        action: Action,
-        make: Callable[[Values], Launch | Copy | Fill | None],
-        values: Values,
+        self, block: _Block, action: Action, values: Values, condition: Condition | None = None
     ) -> None:
-        scalars = action.names & self._scalars
-        if (op := make(values)) is None:
+        scalars = action.names & self._scalars or _NOTHING
+        if (op := action.make(values)) is None:
             if scalars and action.requires:
                 self.skipped.append((action, values))
             return
-        rebind = partial(_rebind, make, values) if scalars else None
+        if condition and isinstance(op, Launch):
+            op = op._replace(args=(condition, *op.args[1:]))
+        rebind = partial(action.patch, op, scalars, values) if scalars else None
         node = Node(op, (), action.step, scalars, rebind)
         block.add(node, action.reads, action.writes, action.overwrites)
 
     def _add_decision(self, block: _Block, decision: Decision, values: Values) -> None:
         condition = next(self._conditions)
-
-        def add_test(to: _Block, test: LaunchAction) -> None:
-            self._add_action(to, test, partial(_with_condition, test, condition), values)
-
         bodies = [_Block({}) for _ in decision.bodies]
         for body, tasks in zip(bodies, decision.bodies, strict=True):
             self.add_tasks(body, tasks, values)
         if decision.retest:
-            add_test(bodies[0], decision.retest)
+            self._add_action(bodies[0], decision.retest, values, condition)
         while bodies and not bodies[-1].nodes:
             bodies.pop()
         if not bodies:
             return
-        add_test(block, decision.test)
+        self._add_action(block, decision.test, values, condition)
         op = Conditional(
             condition,
             loop=decision.retest is not None,
@@ -138,16 +131,3 @@ class _Unroller:
         reads = {decision.progress}.union(*(body.reads for body in bodies))
         writes = set[str]().union(*(body.writes for body in bodies))
         block.add(Node(op, (), decision.test.step), reads, writes)
-
-
-def _with_condition(test: LaunchAction, condition: Condition, values: Values) -> Launch | None:
-    op = test.make(values)
-    return op._replace(args=(condition, *op.args[1:])) if isinstance(op, Launch) else None
-
-
-def _rebind(
-    make: Callable[[Values], Launch | Copy | Fill | None], captured: Values, values: Values
-) -> Launch | Copy | Fill:
-    if (op := make({**captured, **values})) is None:
-        raise Failure(Code.Internal, "a graph was patched for sizes other than its own")
-    return op
