@@ -159,7 +159,7 @@ class Writer:
         function = self._function("scan", body, (launch.groups, launch.splits), launch.block)
         if launch.splits != ONE:
             args = tuple(True if arg is False else arg for arg in function.launches[0].args)
-            grid = launch.groups * launch.is_split, launch.splits
+            grid = launch.split_groups, launch.splits
             function.launches.insert(0, Launch(args, grid, launch.block))
         return function
 

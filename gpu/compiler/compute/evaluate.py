@@ -13,10 +13,12 @@ from functools import cache
 from typing import Any
 
 from gpu.compiler.compute import views
+from gpu.compiler.compute.collectives import matmul
 from gpu.compiler.compute.elementwise import apply, cast
-from gpu.compiler.compute.functions import FUNCTIONS, matmul, transpose
+from gpu.compiler.compute.functions import FUNCTIONS
 from gpu.compiler.compute.operations import OPERATIONS
-from gpu.compiler.compute.sizes import elements
+from gpu.compiler.compute.shaping import swapaxes, transpose
+from gpu.compiler.compute.sizes import check_simple, elements
 from gpu.compiler.compute.syntax import LoweringError
 from gpu.compiler.compute.trace import Trace
 from gpu.compiler.compute.values import (
@@ -141,6 +143,8 @@ def _dispatch(trace: Trace, node: ast.expr) -> object:
 
 def _look_up(trace: Trace, name: str) -> object:
     catalogue = trace.catalogue
+    if name in catalogue.dims or name in trace.variables:
+        return count(symbol(name))
     if name in trace.locals:
         return trace.locals[name]
     if name in catalogue.tensors:
@@ -148,8 +152,6 @@ def _look_up(trace: Trace, name: str) -> object:
     if name in catalogue.scalars:
         dtype = catalogue.scalars[name].dtype
         return ScalarInput(dtype, (), name, exact=symbol(name) if is_integer(dtype) else None)
-    if name in catalogue.dims or name in trace.variables:
-        return count(symbol(name))
     if name in _CONSTANTS:
         return _CONSTANTS[name]
     tensors = (tensor for tensor in catalogue.tensors if not is_hidden(tensor))
@@ -172,7 +174,7 @@ def _attribute(trace: Trace, value: Value, name: str) -> object:
         case "T":
             return transpose(trace, value)
         case "mT":
-            return FUNCTIONS["swapaxes"](trace, value, -1, -2)
+            return swapaxes(trace, value, -1, -2)
         case "shape":
             return tuple(map(count, value.shape))
         case "size":
@@ -210,7 +212,9 @@ def _operate(trace: Trace, op: ast.AST, *operands: Value) -> Value:
         if weak:
             return count(function(*(operand.exact for operand in operands)))
         with suppress(ExpressionError):  # Then it is only of use on the device.
-            exact = function(*(operand.exact for operand in operands))
+            candidate = function(*(operand.exact for operand in operands))
+            check_simple(candidate)
+            exact = candidate
     if weak and isinstance(op, ast.Pow) and literals and operands[1].exact and literals[-1] < 0:
         operands = (cast(trace, operands[0], FLOAT64), operands[1])  # As in Python: `n ** -1`.
     result = apply(trace, name, *operands)

@@ -25,11 +25,10 @@ class RowLaunch(NamedTuple):
     splits: Expression
     """How many blocks share each row."""
     block: Shape
-
-    @property
-    def is_split(self) -> Expression:
-        """1 or 0."""
-        return minimum(self.splits - 1, 1)
+    split_groups: Expression
+    """`groups` if rows are split at this shape, else 0."""
+    partials: Expression
+    """How many totals the blocks of split rows hand over."""
 
 
 def _power_of_two(at_least: Expression) -> Expression:
@@ -52,4 +51,6 @@ def row_launch(rows: Expression, columns: Expression, strided: bool, split: bool
     worthwhile = columns // (lanes * _SPLIT_LANE_ELEMENTS)
     if split and worthwhile.constant not in (0, 1):
         splits = maximum(minimum(worthwhile, integer(MAX_SPLIT_BLOCKS) // maximum(groups, 1)), 1)
-    return RowLaunch(groups, splits, (abreast, lanes) if strided else (lanes, abreast))
+    block = (abreast, lanes) if strided else (lanes, abreast)
+    is_split = minimum(splits - 1, 1)
+    return RowLaunch(groups, splits, block, groups * is_split, rows * splits * is_split)

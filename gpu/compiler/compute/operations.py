@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu.compiler.compute.syntax import LoweringError
 from gpu.compiler.compute.values import BOOL, FLOAT32, FLOAT64, INT64, UINT64
 from gpu.pipeline.types import INTEGER_RANGES, DType, is_float
 
@@ -142,6 +143,9 @@ def spell_literal(number: bool | int | float, dtype: DType) -> str:
     if dtype == BOOL:
         return "true" if number else "false"
     if not is_float(dtype):
+        low, high = INTEGER_RANGES[dtype]
+        if not low <= number <= high:
+            raise LoweringError(f"{number} is past the range of {dtype.name}")
         if number == INTEGER_RANGES[INT64][0]:
             return "int64(1ULL << 63)"
         digits = f"{number}{'ULL' if dtype == UINT64 else ''}"

@@ -64,10 +64,7 @@ class Scratch:
 
     def workspace(self, kernel: AlongRows, launch: RowLaunch, folds: int) -> Workspace:
         """It is empty for a shape that is not split. An accumulator takes up to two words."""
-        slots, groups = (
-            kernel.rows * launch.splits * launch.is_split,
-            launch.groups * launch.is_split,
-        )
+        slots, groups = launch.partials, launch.split_groups
         if slots.names & self._variables:
             slots, groups = integer(MAX_SPLIT_BLOCKS * WARP), integer(MAX_SPLIT_BLOCKS)
         partials = self._catalogue.temporary(UINT64, (slots * 2 * folds,)).tensor

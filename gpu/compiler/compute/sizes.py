@@ -5,8 +5,19 @@ from __future__ import annotations
 from collections.abc import Container
 from functools import lru_cache
 
-from gpu.pipeline.expressions import ONE, ZERO, Expression, Factor, Operation, maximum, product
+from gpu.pipeline.expressions import (
+    ONE,
+    ZERO,
+    Expression,
+    ExpressionError,
+    Factor,
+    Operation,
+    maximum,
+    product,
+)
 from gpu.pipeline.model import Shape
+
+MAX_NESTING = 24
 
 
 @lru_cache(maxsize=4096)
@@ -18,6 +29,16 @@ def strides(shape: Shape) -> Shape:
 @lru_cache(maxsize=4096)
 def elements(shape: Shape) -> Expression:
     return product(shape)
+
+
+def check_simple(size: Expression, room: int = MAX_NESTING) -> None:
+    """Statements can build on each other's sizes without end, and all that reads one recurses."""
+    if not room:
+        raise ExpressionError("a size has become too complex; assign to a declared buffer")
+    for factors, _ in size.terms:
+        for factor in factors:
+            for operand in () if isinstance(factor, str) else factor.operands:
+                check_simple(operand, room - 1)
 
 
 def is_unit(size: Expression) -> bool:

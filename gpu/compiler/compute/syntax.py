@@ -67,8 +67,6 @@ def _parse(text: str) -> list[ast.stmt]:
             body = ast.parse(text).body
     except SyntaxError as error:
         raise LoweringError(f"{error.msg} at line {error.lineno}, column {error.offset}") from None
-    except ValueError:
-        raise LoweringError("the text has a character that is not allowed") from None
     except (RecursionError, MemoryError):
         raise LoweringError("the expression is too long; split it with a temporary") from None
     if not body:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpu.compiler.compute.sizes import check_simple
 from gpu.compiler.compute.syntax import LoweringError
 from gpu.pipeline.expressions import ONE, ZERO, Expression, integer
 from gpu.pipeline.model import Shape
@@ -30,6 +31,8 @@ class Value:
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_RANK:
             raise LoweringError(f"a value may have at most {MAX_RANK} axes")
+        for size in self.shape if self.exact is None else [self.exact]:
+            check_simple(size)
         children = self.children()
         self.weight = 1 + sum(child.weight for child in children)
         self.reads = frozenset[str]().union(*(child.reads for child in children))
