@@ -25,7 +25,10 @@ _COVERED_BY_PRELUDE = """
     stdlib.h string.h time.h sys/types.h cassert cfloat cinttypes climits cmath cstddef cstdint
     cstdio cstdlib cstring ctime new
 """
-_HOST_ONLY = "chrono fstream iomanip iostream sstream stdexcept string vector"
+_HOST_ONLY = """
+    chrono fstream iomanip iostream map memory random set sstream stdexcept string typeinfo
+    unordered_map vector
+"""
 """Empty, so that a header which host code shares may include them."""
 
 _FROM_LIBCUDACXX = """
