@@ -55,6 +55,18 @@ class PipelinePage(Struct):
     next: str | None
 
 
+class Counters(Struct):
+    name: str
+    isolated: bool
+    replays: int
+    failures: int
+    latency: Annotated[list[int], Meta(description="Replays by the bit length of their ns.")]
+
+
+class Activity(Struct):
+    pipelines: list[Counters]
+
+
 class GraphNode(Struct):
     id: int
     kind: Literal["kernel", "memcpy", "memset", "conditional", "empty"]

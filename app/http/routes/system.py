@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI
 from starlette.responses import PlainTextResponse, Response
 
 from app.forward import Forwarder
 from app.http import problems
 from app.http.routes.common import gives, json_reply
+from app.http.routes.shapes import Activity, Counters
 from app.metrics import CONTENT_TYPE, Metrics
 from app.service import Service
 from app.wire.documents import write_document
@@ -47,6 +49,15 @@ def add_routes(
     async def get_metrics() -> Response:
         """In Prometheus's text format."""
         return Response(metrics.render(), media_type=CONTENT_TYPE)
+
+    @app.get("/v1/stats", responses=gives("Activity"), **tagged)
+    async def get_activity() -> Response:
+        """Counters of the pipelines that this replica has in memory. Cheap enough to poll."""
+        pipelines = [
+            Counters(p.name, p.isolated, p.stats.replays, p.stats.failures, p.stats.latency)
+            for p in service.engine.loaded.values()
+        ]
+        return Response(msgspec.json.encode(Activity(pipelines)), media_type="application/json")
 
     @app.get("/v1/devices", responses=gives("Devices"), **tagged)
     async def list_devices() -> Response:
