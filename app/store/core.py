@@ -14,6 +14,7 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from app.settings import Settings
 from app.store.database import Database, advance, file_errors
+from app.store.sessions import drop_orphaned_chunks
 from app.store.tables import blob_uses, blobs, pipelines
 from app.store.watch import OnChange, Stamp, Watcher
 from gpu.errors import Code, Failure
@@ -112,6 +113,7 @@ class Store:
         with self._watcher.writing(name):
             existed = await self.database.write(write)
             self._watcher.note_written(name, None)
+        await drop_orphaned_chunks(self.database)
         return existed
 
     async def _put(self, pipeline: StoredPipeline, uses: Collection[str], replace: bool) -> bool:

@@ -15,7 +15,18 @@ from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Table, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Table,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from app.store.database import Database, T, Work
 from app.store.tables import owners, sessions, state_chunks
@@ -102,24 +113,19 @@ class Claim:
         """
         view = memoryview(b"" if data is None else data).cast("B")
 
-        def write_chunk(connection: Connection, start: int) -> None:
-            chunk = {"start": start, "data": bytes(view[start : start + CHUNK])}
-            key = {"pipeline": self.pipeline, "session": session}
-            connection.execute(insert(state_chunks).values(**key, **chunk))
-
-        def commit(connection: Connection, *, first: bool, start: int, last: bool) -> None:
-            if first:
-                connection.execute(delete(state_chunks).where(self._of(state_chunks, session)))
+        def write(connection: Connection, start: int) -> None:
             if start < len(view):
-                write_chunk(connection, start)
-            if last:
+                key = {"pipeline": self.pipeline, "session": session, "start": start}
+                chunk = bytes(view[start : start + CHUNK])
+                connection.execute(delete(state_chunks).filter_by(**key))
+                connection.execute(insert(state_chunks).values(**key, data=chunk))
+            if start + CHUNK >= len(view):
                 holds = Holds.INITIAL if data is None else Holds.CHECKPOINT
                 clean = {"version": version, "schema": schema, "holds": holds, "size": len(view)}
                 self._put(connection, session, {**clean, "opened_by": None})
 
         for start in range(0, len(view) or 1, CHUNK):
-            last = start + CHUNK >= len(view)
-            await self._fenced(partial(commit, first=start == 0, start=start, last=last))
+            await self._fenced(partial(write, start=start))
         self._opened.discard(session)
 
     async def forget(self, session: str, version: int | None = None) -> int:
@@ -130,7 +136,6 @@ class Claim:
 
         def reset(connection: Connection) -> int:
             old = self._state(connection, session, None)[0].version if version is None else version
-            connection.execute(delete(state_chunks).where(self._of(state_chunks, session)))
             blank = {"holds": Holds.RESET, "schema": "", "size": 0, "opened_by": self.epoch}
             self._put(connection, session, {"version": old + 1, **blank})
             self._drop_old_resets(connection)
@@ -147,6 +152,8 @@ class Claim:
         self._opened.discard(session)
         with suppress(Failure):
             await self._fenced(mark_clean)
+            while await self._fenced(partial(_drop_a_chunk, of=self._of(state_chunks, session))):
+                pass
         return new_version
 
     async def release(self) -> None:
@@ -242,6 +249,22 @@ class Claim:
 
     def _of(self, table: Table, session: str) -> ColumnElement[bool]:
         return (table.c.pipeline == self.pipeline) & (table.c.session == session)
+
+
+async def drop_orphaned_chunks(database: Database) -> None:
+    """Frees the checkpoints of deleted pipelines. What a failure leaves, the next call takes."""
+    chunk = state_chunks.c
+    its_session = (sessions.c.pipeline == chunk.pipeline) & (sessions.c.session == chunk.session)
+    with suppress(Failure):
+        while await database.write(partial(_drop_a_chunk, of=~exists().where(its_session))):
+            pass
+
+
+def _drop_a_chunk(connection: Connection, of: ColumnElement[bool]) -> bool:
+    key = connection.execute(select(*state_chunks.primary_key).where(of).limit(1)).first()
+    if key:
+        connection.execute(delete(state_chunks).filter_by(**key._mapping).where(of))
+    return key is not None
 
 
 def now() -> float:

@@ -7,7 +7,6 @@ from sqlalchemy import (
     Column,
     Dialect,
     ForeignKey,
-    ForeignKeyConstraint,
     Index,
     Integer,
     LargeBinary,
@@ -113,6 +112,7 @@ sessions = Table(
     Column("opened_by", BigInteger),
 )
 
+# No foreign key: a cascade would delete gigabytes in one transaction.
 state_chunks = Table(
     "state_chunks",
     metadata,
@@ -120,7 +120,4 @@ state_chunks = Table(
     Column("session", Key, primary_key=True),
     Column("start", BigInteger, primary_key=True),
     Column("data", LargeBinary, nullable=False),
-    ForeignKeyConstraint(
-        ["pipeline", "session"], ["sessions.pipeline", "sessions.session"], ondelete="CASCADE"
-    ),
 )

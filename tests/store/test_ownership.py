@@ -57,6 +57,17 @@ async def test_saved_state_survives_a_restart_and_unsaved_state_is_lost(owner, m
     assert await claim.open("untouched", "v1") == (0, None, None)
 
 
+async def test_a_checkpoint_replaces_the_last_and_a_reset_frees_it(owner, monkeypatch):
+    monkeypatch.setattr(sessions, "CHUNK", 2)
+    replica, claim = await owner()
+    await claim.open("s", "v1")
+    for data in (b"abcde", b"vwxyz", b"123", b"ABCD", b""):
+        await claim.save("s", "v1", 1, data)
+        assert await claim.open("s", "v1") == (1, data, None)
+    await claim.forget("s", 1)
+    assert await replica.sql("SELECT 1 FROM state_chunks") == []
+
+
 async def test_a_save_that_is_cut_short_leaves_the_state_lost(owner, monkeypatch):
     monkeypatch.setattr(sessions, "CHUNK", 2)
     replica, claim = await owner()
@@ -144,6 +155,7 @@ async def test_a_replace_keeps_the_state_and_a_delete_takes_it(owner):
     await claim.open("s", "v1")
     await claim.save("s", "v1", 1, b"x")
     await replica.store.replace(pipeline("p", 2))
+    await replica.store.delete("another")
     assert await claim.open("s", "v1") == (1, b"x", None)
 
     await replica.store.delete("p")

@@ -5,7 +5,6 @@ from sqlalchemy import (
     BigInteger,
     Column,
     ForeignKey,
-    ForeignKeyConstraint,
     Integer,
     LargeBinary,
     Text,
@@ -88,7 +87,4 @@ def upgrade() -> None:
         Column("session", KEY, primary_key=True),
         Column("start", BigInteger, primary_key=True),
         Column("data", LargeBinary, nullable=False),
-        ForeignKeyConstraint(
-            ["pipeline", "session"], ["sessions.pipeline", "sessions.session"], ondelete="CASCADE"
-        ),
     )
