@@ -34,12 +34,12 @@ output [{{ name: "y" dims: [-1] data_type: TYPE_FP32 }}]
 """
 
 MODEL = """\
-from triton_python_backend_utils import InferenceResponse, Tensor, get_input_tensor_by_name
+import triton_python_backend_utils as backend
 
 
 def answer(request):
-    x = get_input_tensor_by_name(request, "x").as_numpy()
-    return InferenceResponse([Tensor("y", 2 * x + 1)])
+    x = backend.get_input_tensor_by_name(request, "x").as_numpy()
+    return backend.InferenceResponse([backend.Tensor("y", 2 * x + 1)])
 
 
 class TritonPythonModel:
