@@ -7,8 +7,10 @@ from typing import Any
 from gpu.driver.interface import DeviceInfo
 from gpu.pipeline.binder import Binder
 from gpu.pipeline.document import parse
-from gpu.pipeline.model import ComputeStep, walk
+from gpu.pipeline.expressions import ExpressionError
+from gpu.pipeline.model import ComputeStep, Parsed, walk
 from gpu.pipeline.modules import Compile, Modules
+from gpu.pipeline.problems import invalid
 from gpu.pipeline.program import Program
 from gpu.pipeline.stored import BlobPath
 
@@ -24,6 +26,13 @@ def build(
 ) -> Program:
     """Blocks while it compiles. Raises only Failure."""
     parsed = parse(document, blob_path=blob_path, max_depth=max_depth)
+    try:
+        return _program(parsed, compile, device, max_nodes)
+    except ExpressionError as error:
+        raise invalid("", f"the sizes cannot be combined: {error}") from None
+
+
+def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
         from gpu.compiler.compute import lower  # Most pipelines never pay for this import.
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gpu.driver.interface import LaunchLimits
 from gpu.errors import Code, Failure
 from gpu.pipeline.actions import (
+    Action,
     CopyAction,
     Decision,
     FillAction,
@@ -71,6 +72,7 @@ class Binder:
         self.alarms = list(parsed.alarms)
         self.hidden: dict[str, Tensor] = {}
         self.exclusive = False
+        """Whether a replay changes module variables."""
 
         self._written = {name for step in walk(parsed.steps) for name in self._writes_of(step)}
         self.fresh = frozenset(self._written & parsed.constants.keys())
@@ -202,19 +204,19 @@ class Binder:
         )
         checks = open_checks((*source.requirements, *target.requirements, fits), step.label)
         if not _may_overlap(source, target):
-            yield _copy(target, source, source.size, step.label, checks)
+            yield _copy(target, source, step.label, checks)
             return
         # A memcpy between overlapping ranges is undefined, so this one goes by way of scratch.
         room = product(source.tensor.shape)
         if not source.elements.names & self._variables:
             room = maximum(minimum(source.elements, room), 0)
         scratch = self._hide(f"${step.source.tensor}[{room}]", Tensor(source.tensor.dtype, (room,)))
-        yield _copy(scratch, source, source.size, step.label, checks)
-        yield _copy(target, scratch, source.size, step.label, checks)
+        yield _copy(scratch, source, step.label, checks)
+        yield _copy(target, scratch._replace(elements=source.elements), step.label, checks)
 
     def _fill(
         self, target: Window, value: Scalar | Expression | float | bool, step: str | None
-    ) -> FillAction | LaunchAction:
+    ) -> Action:
         dtype, name = target.tensor.dtype, target.place.name
         field = (value.name if isinstance(value, Scalar | Expression) else None) or "value"
         element = number_as(value, dtype, self._parsed.inputs, field)
@@ -223,7 +225,7 @@ class Binder:
             raise misfit(field, f"of a kind that {dtype.name} takes", got)
         if isinstance(element, bytes) and element[:4] == element[4:]:
             element = element[:4]
-        action: FillAction | LaunchAction
+        action: Action
         if (len(element) if isinstance(element, bytes) else dtype.itemsize) <= 4:
             size = Count(target.size, name, step)
             action = FillAction(step=step, target=target.place, element=element, size=size)
@@ -243,8 +245,11 @@ class Binder:
         width = encode(flag.tensor.dtype.itemsize, _WORD, "width")
 
         def test(kernel: str, *more: Slot) -> LaunchAction:
+            condition = b""  # Unrolling puts in a new one for each node.
             return replace(
-                self._support(kernel, step.label, ONE, b"", progress, flag.place, width, *more),
+                self._support(
+                    kernel, step.label, ONE, condition, progress, flag.place, width, *more
+                ),
                 checks=open_checks(requirements, step.label),
                 reads=frozenset([flag.place.name, *([STATUS] if more else [])]),
                 writes=frozenset([progress.name]),
@@ -276,59 +281,49 @@ class Binder:
 
     def _set_variables(self) -> Iterator[Task]:
         """Each replay starts with them at their initial or `symbols` values."""
-        fillers: dict[str, tuple[str, str]] = {}
+        modules, setters = self._modules, {}
+        changing = set(modules.written)
         for symbol, filler in self._parsed.symbols.items():
-            if (name := self._modules.variable(symbol)) is None:
+            if (name := modules.variable(symbol)) is None:
                 self._problems.add(child("/symbols", symbol), f"no variable {brief(symbol)}")
-            else:
-                fillers[name] = symbol, filler
-        inputs = self._parsed.inputs
-        for name, variable in self._modules.variables.items():
-            size = integer(variable.size)
-            whole = Window(Place(Home.VARIABLE, name, ZERO), Tensor(_BYTE, (size,)), size, True)
-            changes = name in self._modules.written or (
-                name in fillers and fillers[name][1] in inputs
-            )
-            self.exclusive |= changes
-            setter, covers = (
-                self._setter(whole, *fillers[name]) if name in fillers else (None, False)
-            )
-            if changes and not covers:
-                initial = whole._replace(place=Place(Home.INITIAL, name, ZERO))
-                yield _copy(whole, initial, size, None)
-            if setter:
-                yield setter
+                continue
+            setters[name] = self._setter(self._variable(Home.VARIABLE, name), symbol, filler)
+            if filler in self._parsed.inputs:
+                changing.add(name)
+        self.exclusive = bool(changing)
+        for name in sorted(changing):
+            if not (name in setters and setters[name].overwrites):
+                initial = self._variable(Home.INITIAL, name)
+                yield _copy(self._variable(Home.VARIABLE, name), initial, None)
+        yield from setters.values()
 
-    def _setter(self, variable: Window, symbol: str, filler: str) -> tuple[Task, bool]:
-        """What fills a variable, and whether that leaves none of it as it was."""
+    def _variable(self, home: Home, name: str) -> Window:
+        size = integer(self._modules.variables[name].size)
+        return Window(Place(home, name, ZERO), Tensor(_BYTE, (size,)), size, whole=True)
+
+    def _setter(self, variable: Window, symbol: str, filler: str) -> Action:
         what = f"the size in bytes of '{filler}', to fill '{symbol}',"
-        if filler in self._tensors:
-            source = self._window(Reference(filler))
-            if filler in self._parsed.constants:
-                source = source._replace(place=Place(Home.CONSTANT, filler, ZERO))
-            checks = open_checks(
-                [Requirement(source.size, None, variable.size, filler, what)], None
+        if filler not in self._tensors:
+            dtype = self._parsed.inputs[filler].dtype
+            cell = variable._replace(tensor=Tensor(dtype, (ONE,)), elements=ONE)
+            Check(Requirement(cell.size, variable.size, variable.size, filler, what), None).verify(
+                {}
             )
-            return _copy(variable, source, source.size, None, checks), source.size == variable.size
-        dtype = self._parsed.inputs[filler].dtype
-        size = integer(dtype.itemsize)
-        open_checks([Requirement(size, variable.size, variable.size, filler, what)], None)
-        cell = variable._replace(tensor=Tensor(dtype, (ONE,)), elements=ONE)
-        return self._fill(cell, Scalar(filler), None), True
+            return self._fill(cell, Scalar(filler), None)
+        source = self._window(Reference(filler))
+        fits = Requirement(source.size, None, variable.size, filler, what)
+        target = variable._replace(whole=source.size == variable.size)
+        return _copy(target, source, None, open_checks([fits], None))
 
 
 def _copy(
-    target: Window,
-    source: Window,
-    size: Expression,
-    step: str | None,
-    checks: tuple[Check, ...] = (),
+    target: Window, source: Window, step: str | None, checks: tuple[Check, ...] = ()
 ) -> CopyAction:
     return CopyAction(
         step=step,
         target=target.place,
         source=source.place,
-        size=Count(size, source.place.name, step),
+        size=Count(source.size, source.place.name, step),
         requires=checks,
         reads=frozenset([source.place.name]),
         writes=frozenset([target.place.name]),

@@ -9,12 +9,11 @@ from typing import Any
 
 from gpu.compiler.binary import Source
 from gpu.compiler.options import check_cpp_name, check_define, check_file_name, check_option
-from gpu.errors import Code, Failure
 from gpu.pipeline import schema
 from gpu.pipeline.declarations import Declarations
 from gpu.pipeline.model import Parsed
 from gpu.pipeline.plan import Values
-from gpu.pipeline.problems import Problems, did_you_mean
+from gpu.pipeline.problems import Problems, did_you_mean, invalid
 from gpu.pipeline.reading import Item
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.steps import StepReader
@@ -34,8 +33,7 @@ def digest_of(document: dict[str, Any]) -> str:
         return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
     except (RecursionError, TypeError, ValueError) as error:
         reason = "nests too deep" if isinstance(error, RecursionError) else "is not plain JSON"
-        detail = f"the document {reason}"
-        raise Failure(Code.Validation, detail, errors=[{"pointer": "", "detail": detail}]) from None
+        raise invalid("", f"the document {reason}") from None
 
 
 def check_name(name: object) -> None:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import ast
 import operator
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +20,7 @@ MAX_LENGTH = 1000
 MAX_DEPTH = 48
 MAX_BITS = 256
 _MAX_TERMS = 64
+_PARSER = threading.Lock()
 
 
 class ExpressionError(ValueError):
@@ -267,13 +270,20 @@ ZERO = integer(0)
 ONE = integer(1)
 
 
+@contextmanager
+def parsing_python() -> Iterator[None]:
+    """Keeps the parser's warnings out of the log. Filters are global, so threads take turns."""
+    with _PARSER, warnings.catch_warnings(action="ignore"):
+        yield
+
+
 @lru_cache(maxsize=1024)
 def syntax_tree(text: str) -> ast.expr:
     """Python's reading of a short expression. It is never run."""
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"an expression may have at most {MAX_LENGTH} characters")
     try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        with parsing_python():
             return ast.parse(text.strip(), mode="eval").body
     except SyntaxError as error:
         raise ExpressionError(error.msg) from None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import heapq
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, pairwise
 
 from gpu.errors import Code, Failure
 
 MAX_PROBLEMS = 100
-_MAX_CANDIDATES = 500
+_MAX_CANDIDATES = 1000
 _MAX_TEXT = 1000
 
 
@@ -34,6 +35,11 @@ class Problems:
         raise Failure(Code.Validation, summary, errors=errors)
 
 
+def invalid(pointer: str, detail: str) -> Failure:
+    """The Validation for a single problem."""
+    return Failure(Code.Validation, detail, errors=[{"pointer": pointer, "detail": detail}])
+
+
 def _sendable(text: str) -> str:
     """A document's keys may be of any length, and may not be valid Unicode."""
     return text[:_MAX_TEXT].encode(errors="replace").decode()
@@ -47,5 +53,9 @@ def child(pointer: str, *keys: str | int) -> str:
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     """An ending for a message, such as `; did you mean 'steps'?`, or nothing."""
     known = {name[:64].lower(): name for name in islice(candidates, _MAX_CANDIDATES)}
-    close = difflib.get_close_matches(word[:64].lower(), known, n=1)
+    word = word[:64].lower()
+    # difflib is slow on many similar names, so it sees only those with the most in common.
+    pairs = set(pairwise(word))
+    likely = heapq.nlargest(20, known, key=lambda name: -len(pairs ^ set(pairwise(name))))
+    close = difflib.get_close_matches(word, likely, n=1)
     return f"; did you mean '{known[close[0]]}'?" if close else ""
