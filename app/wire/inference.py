@@ -29,7 +29,6 @@ DATATYPES: Mapping[DType, str] = {
 }
 
 _BINARY_HEADERS = b"content-type: application/octet-stream\r\n%b: %%d\r\n" % HEADER_LENGTH.encode()
-_ABSENT = Raw()
 
 
 class TensorParameters(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -49,7 +48,7 @@ class InferInput(Struct, gc=False):
     name: str
     datatype: str
     shape: tuple[Natural, ...]
-    data: Raw = _ABSENT
+    data: Raw = msgspec.field(default_factory=Raw)
     parameters: TensorParameters | None = None
 
 
@@ -65,8 +64,12 @@ class InferRequest(Struct, gc=False):
     outputs: tuple[WantedOutput, ...] | None = None
 
 
-class InferOutput(InferInput, omit_defaults=True):
-    pass
+class InferOutput(Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: TensorParameters | None = None
 
 
 class InferFacts(Struct, omit_defaults=True, gc=False):
@@ -116,7 +119,7 @@ def read_infer(model: str, json_size: int | None, signature: Signature, body: By
         if tensor.datatype != DATATYPES[dtype]:
             raise misfit(name, DATATYPES[dtype], brief(tensor.datatype))
         size = _supported(tensor.parameters).binary_data_size if tensor.parameters else None
-        if (size is None) is (tensor.data is _ABSENT):
+        if (size is None) is not bool(tensor.data):
             raise unreadable(f"input '{name}' needs exactly one of data and binary_data_size")
         if size is None:
             array = _shaped(lists.read_tensor(tensor.data, dtype, name), tensor.shape, name)

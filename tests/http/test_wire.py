@@ -1,0 +1,166 @@
+"""The codecs alone, against the standard library, the safetensors package and the exact path."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from msgspec import Raw
+
+from app.http.framing import Chunked
+from app.wire import lists
+from app.wire.documents import read_document, write_document
+from app.wire.dot import to_dot
+from app.wire.safetensors import read_tensors, write_tensors
+from gpu.errors import Code, Failure
+from gpu.pipeline.types import DTYPES, to_array
+from tests.http.kit import chunks
+
+pytestmark = pytest.mark.host
+
+NUMBERS = st.one_of(
+    st.integers(-300, 300),
+    st.sampled_from([2**31, 2**53 + 1, 2**63, 2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 65520]),
+    st.floats(),
+    st.sampled_from([True, None, "NaN", "7", "[", {}]),
+)
+NESTED = st.one_of(
+    st.recursive(NUMBERS, lambda inner: st.lists(inner, max_size=3), max_leaves=8),
+    st.recursive(st.integers(0, 9), lambda inner: st.lists(inner, max_size=2), max_leaves=8),
+    hnp.arrays("uint8", hnp.array_shapes(min_side=0, max_side=3)).map(np.ndarray.tolist),
+)
+
+
+def outcome(convert, *args):
+    try:
+        array = convert(*args)
+    except Failure as failure:
+        return failure.code
+    return array.dtype, array.shape, array.tobytes()
+
+
+@settings(max_examples=600)
+@given(NESTED, st.sampled_from(list(DTYPES.values())), st.sampled_from([None, 1]))
+def test_the_quick_reader_agrees_with_the_exact_one(value, dtype, indent):
+    text = json.dumps(value, indent=indent).encode()
+    exact = outcome(to_array, json.loads(text), dtype, "x")
+    assert outcome(lists.read_tensor, Raw(text), dtype, "x") == exact
+
+
+@pytest.mark.parametrize("text", ["[[1,2],[]]", "[1,[2]]", "[[1],2]", "[[1,2],[3],[4,5,6]]"])
+def test_ragged_lists_are_refused_even_where_the_count_is_right(text):
+    with pytest.raises(Failure) as caught:
+        lists.read_tensor(Raw(text), DTYPES["float32"], "x")
+    assert caught.value.code is Code.InvalidParameter
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_any_bits_survive_text_and_stay_within_the_bound(dtype):
+    array = np.frombuffer(np.random.default_rng(1).bytes(1 << 16), dtype).reshape(-1, 4)
+    if dtype.kind == "b":
+        array = array.view(np.uint8) > 127
+    text = lists.write_tensor(array)
+    back = to_array(json.loads(text, parse_constant=pytest.fail), dtype, "x")
+    with np.errstate(invalid="ignore"):
+        numbers = ~np.isnan(array)
+        assert np.array_equal(~np.isnan(back), numbers)
+    assert back[numbers].tobytes() == array[numbers].tobytes()
+    longest = max(text.translate(None, b"[]").split(b","), key=len)
+    assert len(longest) + len("[],") < lists.longest_text(dtype, (1,))
+
+
+@pytest.mark.parametrize("shape", [(0,), (5, 0), (2, 0, 3), (3, 1, 1), (2, 2)])
+def test_the_bound_counts_brackets(shape):
+    array = np.zeros(shape, bool)
+    assert len(lists.write_tensor(array)) <= lists.longest_text(array.dtype, shape)
+
+
+def test_a_float32_survives_being_read_as_a_float64():
+    awkward = np.array([0x15AE43FD, 0x95AE43FD], np.uint32).view(np.float32)
+    assert np.float32(json.loads(lists.write_tensor(awkward))).tobytes() == awkward.tobytes()
+
+
+def test_any_nonzero_byte_is_true():
+    assert lists.write_tensor(np.array([0, 1, 2], np.uint8).view(bool)) == b"[false,true,true]"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b'{"a":1,"a":2}', b"[1e999]", b'"\\ud800"', b"\xff", b"[" * 300 + b"]" * 300],
+    ids=["empty", "cut", "twice", "overflow", "surrogate", "not-utf8", "deep"],
+)
+def test_unreadable_documents(body):
+    with pytest.raises(Failure) as caught:
+        read_document(body)
+    assert (caught.value.code, caught.value.status) == (Code.Validation, 400)
+
+
+def test_documents_lose_nothing():
+    value = read_document('\ufeff{"é": [NaN, -Infinity, 18446744073709551617]}\r\n'.encode())
+    assert value == {"é": ["NaN", "-Infinity", 2**64 + 1]}
+    assert write_document([np.int8(1), float("inf"), "é"]) == '[1,"Infinity","é"]'.encode()
+
+
+def test_safetensors_agree_with_the_reference_package():
+    tensors = {
+        "odd": np.arange(3, dtype=np.uint8),
+        "wide": np.arange(6.0).reshape(2, 3),
+        "none": np.zeros((0, 2), np.float16),
+        "one": np.array(5, np.int32),
+    }
+    ours = b"".join(write_tensors(tensors, {"note": "é"}))
+    for read in (safetensors.numpy.load(ours), read_tensors(safetensors.numpy.save(tensors))):
+        assert read.keys() == tensors.keys()
+        for name, array in tensors.items():
+            np.testing.assert_array_equal(read[name], array, strict=True)
+    assert all(array.flags.aligned for array in read_tensors(ours).values())
+
+
+@pytest.mark.parametrize(
+    ("entry", "data"),
+    [
+        ({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}, 4),
+        ({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}, 12),
+        ({"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}, 8),
+        ({"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}, 8),
+        ({"dtype": "F32", "shape": [-1], "data_offsets": [0, 4]}, 4),
+        ({"dtype": "F32", "shape": [0, 2**62, 2**62], "data_offsets": [0, 0]}, 0),
+        ({"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}, 1),
+        ("text", 0),
+    ],
+)
+def test_broken_safetensors(entry, data):
+    header = json.dumps({"x": entry}).encode()
+    with pytest.raises(Failure) as caught:
+        read_tensors(len(header).to_bytes(8, "little") + header + bytes(data))
+    assert caught.value.status == 400
+
+
+def test_a_chunked_body_ends_in_the_right_place_wherever_it_is_cut():
+    body, following = b"a\r\n\r\nb0\r\n\r\n", b"GET / HTTP/1.1\r\n\r\n"
+    data = chunks(body[:5], body[5:]) + following
+    for cut in range(len(data) - len(following)):
+        framing = Chunked()
+        first, rest = framing.feed(data[:cut])
+        assert rest is None
+        second, rest = framing.feed(data[cut:])
+        assert (first + second, rest) == (body, following)
+
+
+def test_names_stay_text_in_dot():
+    nodes = [
+        {"id": 0, "kind": "conditional", "step": 'a"]; b\\'},
+        {"id": 1, "kind": "kernel", "step": "x\n&lt;", "kernel": "k<int>", "parent": 0},
+    ]
+    assert to_dot("p", {"nodes": nodes, "edges": []}).splitlines() == [
+        'digraph "p" {',
+        r'  0 [shape=diamond, label="conditional\na\"]; b\\"];',
+        "  subgraph cluster_0 {",
+        r'    1 [shape=box, label="k<int>\nx &amp;lt;"];',
+        "  }",
+        "  0 -> 1 [style=dashed];",
+        "}",
+    ]
