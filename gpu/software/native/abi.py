@@ -1,0 +1,138 @@
+"""The memory that kernels, the scheduler and Python share."""
+
+from __future__ import annotations
+
+import struct
+from ctypes import (
+    POINTER,
+    Structure,
+    c_double,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_void_p,
+)
+
+from gpu.software.memory import FIRST_SLOT, Extent
+
+WARP = 32
+ALL_LANES = 0xFFFFFFFF
+MAX_THREADS = 1024
+ROW = MAX_THREADS + WARP
+"""The length of an array with an entry a thread. The padding keeps rows in different cache sets."""
+MAX_SHARED = 232448 + (66 << 10)
+"""What a kernel may ask for, with room for the reserved kilobyte and the widest alignment."""
+MAX_PARAMETERS = 32764
+MAX_LOCAL = 512 << 10
+MAX_SAVED = 256 << 20
+MATRIX_ROWS = 48
+JUNK = 0xCD
+"""What shared and local memory start as, so that a read before a write shows."""
+
+# A thread's state is twice the number of the site where it stands, plus READY once it may go on.
+# A thread that failed check number n has the state ~n.
+READY = 1
+EXITED = 0x7FFFFFFF
+DEADLOCK = -1
+"""In place of a check's number."""
+
+# A barrier's ticket is its number, plus these.
+ARRIVES_ONLY = 16
+COUNT_SHIFT = 8
+
+Routine = c_void_p
+"""The address of a function that takes a block and up to three integers, and returns one."""
+
+
+class Site(Structure):
+    """A place where threads stop, and the region of code that follows it."""
+
+    _fields_ = [
+        ("region", Routine),
+        ("release", Routine),  # readies the waiting threads that may go on; says if there were any
+        ("act", Routine),  # what a group of lanes does together before it is released
+        ("operation", c_int64),
+        ("polls", c_int64),  # whether a thread here may be waiting for another's write
+        ("table", POINTER(c_uint16)),
+        ("degree", c_int64),  # in check mode, the worst bank conflict seen here
+        ("rival", c_int64),  # and a site whose access this one raced with
+    ]
+
+
+class Check(Structure):
+    _fields_ = [("status", c_int32), ("alignment", c_int32)]
+
+
+class Program(Structure):
+    """One loaded kernel."""
+
+    _fields_ = [
+        ("sites", POINTER(Site)),
+        ("checks", POINTER(Check)),
+        ("extents", c_void_p),
+        ("variables", c_void_p),
+        ("print", Routine),
+        ("checking", c_int64),
+        ("static_shared", c_int64),
+        ("parameter_size", c_int64),
+        ("local_size", c_int64),
+        ("local_stride", c_int64),
+    ]
+
+
+class Launch(Structure):
+    _fields_ = [
+        ("program", POINTER(Program)),
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("dynamic_shared", c_int64),
+        ("padding", c_int64),
+        ("parameters", c_uint8 * 0),
+    ]
+
+
+LAUNCH = struct.Struct("P6Iq8x")
+"""The same record, for writing it quickly."""
+
+
+class Touch(Structure):
+    """One access to a byte of shared memory."""
+
+    _fields_ = [("time", c_int64), ("site", c_int32), ("thread", c_int32)]
+
+
+class History(Structure):
+    _fields_ = [("write", Touch), ("read", Touch), ("other_read", Touch)]
+
+
+class Block(Structure):
+    """The block that one executor thread is running. Arrays come first, to stay aligned."""
+
+    _fields_ = [
+        ("state", c_int32 * ROW),
+        ("ticket", c_uint32 * ROW),  # a warp operation's mask, or a barrier's number and count
+        ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
+        ("taken", c_uint32 * ROW * 4),  # and what they get back
+        ("matrix", c_double * ROW * MATRIX_ROWS),
+        ("tile", c_double * 2048),
+        ("culprit", c_int64 * ROW),  # the address in a failed check
+        ("shared", c_uint8 * MAX_SHARED),
+        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
+        ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
+        ("history", History * MAX_SHARED),
+        ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
+        ("arrived", c_int64 * 16),
+        ("windows", Extent * FIRST_SLOT),
+        ("launch", POINTER(Launch)),
+        ("program", POINTER(Program)),
+        ("sites", POINTER(Site)),
+        ("shape", c_uint32 * 3),
+        ("index", c_uint32 * 3),
+        ("live", c_int64),  # the threads from this one on have exited
+        ("time", c_int64),
+        ("all_met", c_int64),
+        ("failed_check", c_int64),
+        ("failed_thread", c_int64),
+    ]

@@ -1,0 +1,85 @@
+"""What the Python subset cannot say: bit counts, addresses, and a warp's words as one vector."""
+
+from __future__ import annotations
+
+from gpu.software.ir import POINTER, S32, S64, U32, Value
+from gpu.software.native.abi import EXITED, JUNK, READY, WARP
+from gpu.software.native.translate import primitive
+
+_WORDS = f"<{WARP} x i32>"
+_FLAGS = f"<{WARP} x i1>"
+
+
+def _vector(near: Value, instruction: str) -> str:
+    return near.builder.let(POINTER, instruction).name
+
+
+def _load(words: Value, warp: Value) -> str:
+    return _vector(words, f"load {_WORDS}, {words + warp * 4}, align 4")
+
+
+def _store(words: Value, warp: Value, vector: str) -> Value:
+    words.builder.do(f"store {_WORDS} {vector}, {words + warp * 4}, align 4")
+    return warp
+
+
+def _splat(value: Value) -> str:
+    first = _vector(value, f"insertelement {_WORDS} poison, {value.to(U32)}, i32 0")
+    return _vector(
+        value, f"shufflevector {_WORDS} {first}, {_WORDS} poison, {_WORDS} splat (i32 0)"
+    )
+
+
+@primitive
+def lanes_equal(words: Value, warp: Value, value: Value) -> Value:
+    """The mask of the lanes whose word is `value`. A warp is named by its first thread."""
+    equal = _vector(words, f"icmp eq {_WORDS} {_load(words, warp)}, {_splat(value)}")
+    return words.builder.let(U32, f"bitcast {_FLAGS} {equal} to i32").to(S64)
+
+
+@primitive
+def set_lanes(words: Value, warp: Value, value: Value) -> Value:
+    return _store(words, warp, _splat(value))
+
+
+@primitive
+def make_ready(states: Value, warp: Value, lanes: Value) -> Value:
+    flags = _vector(states, f"bitcast {lanes.to(U32)} to {_FLAGS}")
+    ready = _vector(
+        states, f"select {_FLAGS} {flags}, {_WORDS} splat (i32 {READY}), {_WORDS} splat (i32 0)"
+    )
+    return _store(states, warp, _vector(states, f"or {_WORDS} {_load(states, warp)}, {ready}"))
+
+
+@primitive
+def lowest_state(states: Value, warp: Value, floor: Value) -> Value:
+    """The lowest state in the warp that is a failure, or `floor` or more."""
+    words = _load(states, warp)
+    passed = _vector(states, f"icmp ult {_WORDS} {words}, {_splat(floor)}")
+    rest = _vector(
+        states, f"select {_FLAGS} {passed}, {_WORDS} splat (i32 {EXITED}), {_WORDS} {words}"
+    )
+    reduce = f"@llvm.vector.reduce.smin.v{WARP}i32"
+    states.builder.declarations[reduce] = f"declare i32 {reduce}({_WORDS})"
+    return states.builder.let(S32, f"call i32 {reduce}({_WORDS} {rest})").to(S64)
+
+
+@primitive
+def first_lane(lanes: Value) -> Value:
+    return lanes.trailing_zeros()
+
+
+@primitive
+def address_of(array: Value) -> Value:
+    return array.builder.let(S64, f"ptrtoint {array} to i64")
+
+
+@primitive
+def fill_with_junk(array: Value, size: Value) -> Value:
+    array.builder.fill(array, JUNK, size)
+    return size
+
+
+@primitive
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return a.intrinsic("fma", b, c)

@@ -1,0 +1,123 @@
+"""Runs blocks, one after another, by moving their threads from site to site.
+
+Sites are numbered in the order of the code, and the lowest that can move goes first, so threads
+that branched apart come together again. A site that polls hands the turn to all the later ones,
+so a thread that spins cannot starve the one that it waits for.
+"""
+
+from __future__ import annotations
+
+from gpu.driver.status import Status
+from gpu.software.memory import LOCAL_SLOT, PARAMETER_SLOT, SHARED_SLOT, base_of
+from gpu.software.native.abi import ALL_LANES, DEADLOCK, EXITED, READY, WARP, Block, Launch
+from gpu.software.native.primitives import (
+    address_of,
+    fill_with_junk,
+    lanes_equal,
+    lowest_state,
+    set_lanes,
+)
+
+_MISALIGNED = Status.MISALIGNED_ADDRESS
+_DEADLOCKED = Status.LAUNCH_FAILED
+
+
+def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
+    """Returns 0, or the status of the first fault."""
+    program = launch.program
+    shared = program.static_shared + launch.dynamic_shared
+    block.launch = launch
+    block.program = launch.program[0]
+    block.sites = program.sites[0]
+    for axis in range(3):
+        block.shape[axis] = launch.block[axis]
+    open_window(block, SHARED_SLOT, address_of(block.shared), shared)
+    open_window(block, LOCAL_SLOT, address_of(block.local), program.local_size)
+    open_window(block, PARAMETER_SLOT, address_of(launch.parameters), program.parameter_size)
+    block.index[0] = first % launch.grid[0]
+    block.index[1] = first // launch.grid[0] % launch.grid[1]
+    block.index[2] = first // launch.grid[0] // launch.grid[1]
+    for _ in range(first, end):
+        if shared:
+            fill_with_junk(block.shared, shared)
+        status = run_block(block, launch.block[0] * launch.block[1] * launch.block[2])
+        if status:
+            return status
+        for axis in range(3):
+            block.index[axis] += 1
+            if block.index[axis] < launch.grid[axis]:
+                break
+            block.index[axis] = 0
+    return 0
+
+
+def open_window(block: Block, slot: int, host: int, size: int) -> None:
+    block.windows[slot].base = base_of(slot)
+    block.windows[slot].host = host
+    block.windows[slot].size = size
+
+
+def run_block(block: Block, threads: int) -> int:
+    block.live = threads
+    block.time += 1
+    block.all_met = block.time
+    for barrier in range(16):
+        block.arrived[barrier] = 0
+    set_lanes(block.state, (threads - 1) & -WARP, EXITED)
+    if not block.sites[0].region(block, 0, 0, 0):
+        return 0
+
+    floor = 0
+    sweeping = False
+    stuck = True
+    while True:
+        state = next_state(block, floor)
+        if state < 0:
+            return fail(block)
+        if state == EXITED:
+            if not floor:
+                return 0
+            if stuck:
+                return deadlock(block)
+            floor = 0
+            sweeping = False
+            stuck = True
+            continue
+        site = block.sites[state >> 1]
+        floor = state + 1
+        if state & READY or site.release(block, state, 0, 0):
+            site.region(block, 0, 0, 0)
+            floor = (state | READY) + 1
+            sweeping |= site.polls
+            stuck = not sweeping
+            if not sweeping:
+                floor = 0
+
+
+def next_state(block: Block, floor: int) -> int:
+    while block.live and lanes_equal(block.state, (block.live - 1) & -WARP, EXITED) == ALL_LANES:
+        block.live = (block.live - 1) & -WARP
+    lowest = EXITED
+    for warp in range(0, block.live, WARP):
+        lowest = min(lowest, lowest_state(block.state, warp, floor))
+    return lowest
+
+
+def fail(block: Block) -> int:
+    thread = 0
+    while block.state[thread] >= 0:
+        thread += 1
+    block.failed_thread = thread
+    block.failed_check = ~block.state[thread]
+    check = block.program.checks[block.failed_check]
+    status: int = _MISALIGNED if block.culprit[thread] & (check.alignment - 1) else check.status
+    return status
+
+
+def deadlock(block: Block) -> int:
+    thread = 0
+    while block.state[thread] == EXITED:
+        thread += 1
+    block.failed_thread = thread
+    block.failed_check = DEADLOCK
+    return _DEADLOCKED

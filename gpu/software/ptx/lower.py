@@ -1,0 +1,145 @@
+"""A module's text to LLVM IR.
+
+parser      text to functions, variables and instructions
+layout      for each kernel: what it calls, and where its memory lies
+origins     which registers are cheap to compute again, and what each pointer points into
+emitter     one thread's code, cut wherever it must wait for others (see `instructions`)
+flow        those basic blocks, grouped into regions
+regions     each region as a native loop over a block's threads
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+
+from gpu.software.ptx import instructions
+from gpu.software.ptx.emitter import Emitter
+from gpu.software.ptx.image import Image, KernelImage, SourceLine, Wait
+from gpu.software.ptx.instructions import control
+from gpu.software.ptx.layout import CallGraph, Layout
+from gpu.software.ptx.parser import parse
+from gpu.software.ptx.regions import PRELUDE, Regions
+from gpu.software.ptx.step import Step
+from gpu.software.ptx.syntax import (
+    Function,
+    Instruction,
+    Module,
+    Register,
+    leaves,
+    malformed,
+    size_of,
+    unsupported,
+)
+
+_LIBRARIES = ("<cuda>", "/")
+"""How the names of headers start: as our compiler spells CUDA's, or as nvcc spells any."""
+_FRESH_READS = frozenset(("volatile", "relaxed", "acquire", "mmio", "cv", "cg"))
+
+
+def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
+    module = parse(text)
+    calls = CallGraph(module)
+    _check_variables(module)
+    declarations: dict[str, str] = {}
+    lines: list[str] = []
+    kernels = []
+    for name, kernel in module.functions.items():
+        if not (kernel.kernel and kernel.defined):
+            continue
+        if any(isinstance(parameter, Register) for parameter in kernel.parameters):
+            raise malformed(kernel.line, "a kernel's parameters are in .param")
+        emitter = Emitter(Layout(kernel, calls), checking)
+        for function in emitter.layout.functions:
+            _translate(emitter, function)
+        control.link_returns(emitter)
+        regions = Regions(emitter, f"kernel{len(kernels)}")
+        declarations |= emitter.declarations
+        lines += regions.text
+        kernels.append(_describe(name, emitter, regions))
+    declarations.pop("llvm.umin.i64", None)  # the prelude has it
+    ir = "\n".join((PRELUDE, *declarations.values(), *lines))
+    return ir, Image(tuple(kernels), tuple(module.variables), calls.addresses)
+
+
+def _check_variables(module: Module) -> None:
+    known = {*module.functions, *(variable.name for variable in module.variables)}
+    for variable in module.variables:
+        if variable.extern:
+            raise unsupported(variable.line, f"linking to the external variable {variable.name}")
+        for relocation in variable.relocations:
+            if relocation.symbol not in known:
+                raise malformed(variable.line, f"{relocation.symbol} is not declared")
+
+
+def _translate(emitter: Emitter, function: Function) -> None:
+    emitter.function = function
+    emitter.enter(emitter.entries[function])
+    control.open_frame(emitter)
+    starts = defaultdict(list)
+    looping = [0] * (len(function.body) + 1)
+    for position, instruction in enumerate(function.body):
+        for label in control.targets(instruction):
+            if label not in emitter.labels:
+                emitter.labels[label] = control.block_at(emitter, label)
+                starts[label.position].append(emitter.labels[label])
+            if label.position <= position:
+                looping[label.position] += 1
+                looping[position + 1] -= 1
+    emitter.bounded &= not any(looping)
+
+    for position, loops in enumerate(itertools.accumulate(looping)):
+        for block in starts[position]:
+            if block is not emitter.exits[function]:
+                emitter.go_on_in(block)
+        if position == len(function.body):
+            break
+        instruction = function.body[position]
+        emitter.source = _source(emitter.layout.calls.module, instruction, emitter.source)
+        if (loops or not function.kernel) and _polls(emitter, instruction):
+            emitter.wait(Wait(polls=True))
+        elif "volatile" in instruction.modifiers and "global" not in instruction.modifiers:
+            emitter.wait(Wait())  # older code counts on a warp's lanes being in step here
+        instructions.translate(Step(emitter, instruction))
+    emitter.go_to(emitter.exits[function])
+
+
+def _polls(emitter: Emitter, instruction: Instruction) -> bool:
+    """Whether a loop around this could be waiting for another thread."""
+    modifiers = instruction.modifiers
+    if instruction.opcode == "atom":
+        readers = emitter.origins[emitter.function].readers
+        return any(result in readers for result in leaves(*instruction.operands[:1]))
+    if instruction.opcode == "ld":
+        return not _FRESH_READS.isdisjoint(modifiers)
+    if instruction.opcode == "mbarrier":
+        return "test_wait" in modifiers or "try_wait" in modifiers
+    return instruction.opcode in ("membar", "fence", "nanosleep")
+
+
+def _source(module: Module, instruction: Instruction, previous: SourceLine) -> SourceLine:
+    """The innermost line that is the user's own."""
+    location = instruction.location
+    if not location:
+        return SourceLine(None, instruction.line)
+    while location.inlined_at and module.files.get(location.file, "").startswith(_LIBRARIES):
+        location = location.inlined_at
+    return SourceLine(module.files.get(location.file), location.line) if location.line else previous
+
+
+def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
+    layout, kernel = emitter.layout, emitter.layout.kernel
+    return KernelImage(
+        name=name,
+        parameters=tuple((layout.offsets[each], size_of(each)) for each in kernel.parameters),
+        static_shared=layout.static_shared,
+        dynamic_start=layout.dynamic_start,
+        local_size=layout.local_size,
+        local_stride=regions.local_stride,
+        max_threads=kernel.max_threads,
+        required_block=kernel.required_block,
+        bounded=emitter.bounded and len(layout.functions) == 1,
+        cost=layout.cost,
+        sites=regions.sites,
+        checks=tuple(emitter.checks),
+    )
