@@ -23,6 +23,9 @@ from gpu.software.tape import Tape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_opened: list[SoftwareDevice] = []
+"""Like a primary context, a device lasts until the process ends: its threads point into it."""
+
 
 def warm_up() -> None:
     """Starts no thread, so a fork may follow."""
@@ -81,6 +84,7 @@ class SoftwareDevice:
         self._events: Handles[Event] = Handles("event")
         self._execs: Handles[Executable] = Handles("exec", Status.INVALID_VALUE)
         self.attach_thread()
+        _opened.append(self)
 
     def attach_thread(self) -> None:
         self._thread.attached = True
