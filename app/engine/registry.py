@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gpu.build import build
-from gpu.pipeline.document import digest_of
+from gpu.pipeline.document import check_name, digest_of
 from gpu.pipeline.program import Program
 
 from app.blobs import Blobs
@@ -92,12 +92,12 @@ class Registry:
         async with self._admitted():
             digest = await asyncio.to_thread(digest_of, document)
             name = _choose_name(document, name, digest)
-            document = {"name": name, **document} | {"name": name}
+            document = {"name": name, **document}
             try:
                 async with self._lock(name):
                     return await self._publish(name, digest, document, replace)
             except Failure as failure:
-                failure.pipeline = failure.pipeline or name[:200]
+                failure.pipeline = failure.pipeline or name
                 raise
 
     async def _publish(
@@ -250,15 +250,14 @@ def _roomiest_first(device: Device) -> int:
 
 
 def _choose_name(document: dict[str, Any], in_path: str | None, digest: str) -> str:
-    written = document.get("name")
-    problems = Problems()
-    if written is not None and not isinstance(written, str):
-        problems.add("/name", "must be a string")
-    elif None not in (written, in_path) and written != in_path:
-        problems.add("/name", f"differs from the name in the path, '{in_path}'")
-    problems.raise_if_any()
     made_up = f"p-{digest.removeprefix('sha256:')[:12]}"
-    return in_path or (made_up if written is None else written)
+    name = document.get("name", made_up if in_path is None else in_path)
+    check_name(name)
+    if in_path not in (None, name):
+        problems = Problems()
+        problems.add("/name", "differs from the name in the path")
+        problems.raise_if_any()
+    return str(name)
 
 
 def _not_found(name: str) -> Failure:
