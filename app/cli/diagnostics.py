@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from app.cli.terminal import console, say
@@ -34,7 +35,7 @@ class Place(NamedTuple):
 
 
 def report(failure: Failure, file: PipelineFile | None = None) -> None:
-    if file:
+    if file and failure.stage != "device":
         Diagnostics(file).report_failure(failure)
     else:
         say("error", str(failure))
@@ -50,8 +51,7 @@ class Diagnostics:
         for error in members.get("errors", ()):
             self._in_document(error["pointer"]).report("error", f"{code}: {error['detail']}")
         for entry in members.get("diagnostics", ()):
-            place = self._in_source(entry["file"], entry["line"], entry.get("column"))
-            place.report(entry.get("severity", "error"), entry["message"])
+            self._in_source(entry["file"], entry["line"]).report("error", entry["message"])
         if members.get("diagnostics"):
             say("error", f"{code}: {failure.code.value.title.lower()}", str(self._file.path))
         elif not members.get("errors"):
@@ -79,7 +79,7 @@ class Diagnostics:
             return step or ""
         return next((at for at, name in _step_names(self._file.document) if name == step), "")
 
-    def _in_source(self, name: str | None, line: int | None, column: int | None = None) -> Place:
+    def _in_source(self, name: str | None, line: int | None) -> Place:
         """Where a line of code is, in its own file or else within the pipeline file."""
         document = self._file.document
         if name in (document.get("headers") or {}):
@@ -87,13 +87,13 @@ class Diagnostics:
         elif name in (None, Source.file) and "source" in document:
             pointer, code = "/source", document["source"]
         else:
-            return Place(name or str(self._file.path), line, column)
+            return Place(name or str(self._file.path), line)
         lines = (code if isinstance(code, str) else "\n".join(code)).split("\n")
         if not line or line > len(lines):
             return self._in_document(pointer)
         text = lines[line - 1]
         if origin := self._file.origins.get(pointer):
-            return Place(str(origin), line, column, text)
+            return Place(str(origin), line, text=text)
 
         node = self._node_at(pointer)[1]
         if isinstance(node, SequenceNode) and len(node.value) == len(lines):
@@ -101,10 +101,8 @@ class Diagnostics:
         elif isinstance(node, ScalarNode) and node.style == "|":
             row = node.start_mark.line + line
         else:
-            return Place(f"{self._file.path}#{pointer}", line, column, text)
-        indent = self._lines[row].find(text)  # Fails where the line is written with escapes.
-        column = column + indent if column and indent >= 0 else None
-        return Place(str(self._file.path), row + 1, column, self._lines[row])
+            return Place(f"{self._file.path}#{pointer}", line, text=text)
+        return Place(str(self._file.path), row + 1, text=self._lines[row])
 
     def _in_document(self, pointer: str) -> Place:
         if not (start := self._node_at(pointer)[0]):

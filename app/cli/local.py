@@ -13,7 +13,7 @@ from app.cli.flags import add_flags, settings_from
 from app.service import Service, open_service
 
 _FLAGS = "device", "memory_limit", "replay_timeout", "compile_timeout", "cache_dir"
-_SERVER_ONLY = {"database": None, "blob_dir": None, "load": [], "token": None, "token_file": None}
+_SERVER_ONLY = dict.fromkeys(("database", "blob_dir", "token", "token_file"))
 
 
 def add_engine_flags(parser: ArgumentParser) -> None:
@@ -25,6 +25,6 @@ async def local_service(arguments: Namespace) -> AsyncIterator[Service]:
     """It shares nothing with a running server but the compile cache, whatever the variables say."""
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with TemporaryDirectory(prefix="graphreel-") as folder:
-        settings = settings_from(arguments, data_dir=Path(folder), **_SERVER_ONLY)
+        settings = settings_from(arguments, data_dir=Path(folder), load=[], **_SERVER_ONLY)
         async with open_service(settings) as service:
             yield service

@@ -23,14 +23,14 @@ export async function get(path, query = {}) {
 
 export const isReady = async () => (await fetch("readyz", { cache: "no-store" })).ok;
 
-export async function allPipelines() {
-  const pipelines = [];
+export async function storedNames() {
+  const names = [];
   for (let query = {}; query; ) {
     const page = await get("v1/pipelines", query);
-    pipelines.push(...page.pipelines);
+    names.push(...page.pipelines.map(({ name }) => name));
     query = page.next && { cursor: page.next };
   }
-  return pipelines;
+  return names;
 }
 
 /** Follows server-sent events for ever. EventSource would do, but it cannot send a token. */

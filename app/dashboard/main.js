@@ -1,15 +1,18 @@
 // Signs in, keeps the page up to date, and shows what the user picks.
 
-import { allPipelines, get, hasToken, isReady, pipelinePath, setToken, sleep } from "./api.js";
+import { get, hasToken, isReady, pipelinePath, setToken, sleep, storedNames } from "./api.js";
 import { deviceCard, failureCard, pipelineCard } from "./details.js";
 import { byId, html, show } from "./dom.js";
 import { FailureList } from "./failures.js";
 import { PipelineTable } from "./pipelines.js";
 
+const LISTING_INTERVAL = 300_000; // The listing carries whole documents, so it is read seldom.
+
 const main = document.querySelector("main");
 const pipelines = new PipelineTable((name) => pick(name));
 const failures = new FailureList((failure) => pick(failure.pipeline, failure));
 let picks = 0;
+let nextListing = 0;
 
 async function pick(name, failure) {
   const turn = ++picks;
@@ -17,6 +20,7 @@ async function pick(name, failure) {
   failures.select(failure?.failure_id);
   const found = name ? await get(pipelinePath(name)).catch((error) => error) : null;
   if (turn !== picks) return;
+  if (found?.status === 404 && !failure) nextListing = 0;
   const pipeline = found instanceof Error ? null : found;
   byId("failure").hidden = !failure;
   byId("pipeline").hidden = Boolean(failure && !pipeline);
@@ -32,14 +36,19 @@ function showHealth(text, tone) {
 }
 
 async function refresh() {
-  const [ready, { devices }, listed] = await Promise.all([
+  const [ready, { devices }, stats] = await Promise.all([
     isReady(),
     get("v1/devices"),
-    allPipelines(),
+    get("v1/stats"),
   ]);
+  if (performance.now() > nextListing) {
+    nextListing = performance.now() + LISTING_INTERVAL;
+    // The page must go on working while the database does not.
+    await storedNames().then((names) => pipelines.setDormant(names), console.warn);
+  }
   showHealth(ready ? "Ready" : "Not ready", ready ? "good" : "warn");
   show(byId("devices"), devices.map(deviceCard));
-  pipelines.update(listed);
+  pipelines.update(stats.pipelines);
   await failures.updateCounts();
 }
 
@@ -67,6 +76,7 @@ for (let started = false; ; ) {
       started = true;
     }
   } catch (error) {
+    nextListing = 0;
     if (error.status === 401) {
       await signIn();
       continue;

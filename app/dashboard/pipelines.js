@@ -4,9 +4,11 @@ import { arrange, byId, html, inCounts, inRate, inTime, show, svg } from "./dom.
 
 const WINDOW = 60; // Samples kept, one a second.
 const MOST_ROWS = 200;
+const UNUSED = { replays: 0, failures: 0, latency: [] };
 
 export class PipelineTable {
   #rows = new Map();
+  #dormant = new Set();
   #onPick;
   #selected;
 
@@ -15,7 +17,15 @@ export class PipelineTable {
     byId("filter").addEventListener("input", () => this.#arrange());
   }
 
-  update(pipelines) {
+  /** Stored pipelines that the server has not loaded, and so has no counters for. */
+  setDormant(names) {
+    this.#dormant = new Set(names);
+  }
+
+  update(loaded) {
+    for (const { name } of loaded) this.#dormant.delete(name);
+    const dormant = [...this.#dormant].map((name) => ({ name, ...UNUSED }));
+    const pipelines = [...loaded, ...dormant].sort((a, b) => (a.name < b.name ? -1 : 1));
     const known = this.#rows;
     this.#rows = new Map();
     for (const pipeline of pipelines) {
@@ -53,11 +63,11 @@ class Row {
     this.#element = html("tr", { onclick: () => onPick(name) }, title, this.#cells);
   }
 
-  record({ stats, isolated }) {
+  record(stats) {
     const wasReset = stats.replays < this.#samples.at(-1)?.replays;
     const kept = wasReset ? [] : this.#samples.slice(-WINDOW);
     this.#samples = [...kept, { ...stats, seconds: performance.now() / 1000 }];
-    this.#isolated.hidden = !isolated;
+    this.#isolated.hidden = !stats.isolated;
   }
 
   draw(selected) {
