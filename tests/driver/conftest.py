@@ -1,0 +1,31 @@
+import pytest
+
+from gpu.driver.devices import open_device, select_devices
+from tests.driver.rig import SOURCE, Rig
+
+
+@pytest.fixture(scope="session")
+def binary(compiler, driver):
+    return compiler.compile(SOURCE, driver.info.arch)
+
+
+@pytest.fixture(scope="session")
+def module(driver, binary):
+    return driver.load_module(binary.cubin, binary.ptx)
+
+
+@pytest.fixture
+def rig(driver, module):
+    with Rig(driver, module) as rig:
+        yield rig
+
+
+@pytest.fixture
+def own_rig(binary, cache_dir):
+    """Makes rigs on new software devices, which a test may poison."""
+
+    def make(**options):
+        device = open_device(select_devices(["software"])[0], cache_dir=cache_dir, **options)
+        return Rig(device, device.load_module(binary.cubin, binary.ptx))
+
+    return make
