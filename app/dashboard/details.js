@@ -63,12 +63,15 @@ export function failureCard(failure, pipeline) {
         Available: size(failure.available),
         Driver: failure.cuda?.name,
       }),
-      html("p", { class: "hint" }, failure.hint),
+      html("p", { class: "hint" }, withCode(failure.hint)),
       failure.log && folded("Compiler log", failure.log),
       folded("As JSON", JSON.stringify(failure, null, 2)),
     ),
   ];
 }
+
+const withCode = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
 function faultListing({ file, line }, document) {
   const source = file === "source.cu" ? document?.source : document?.headers?.[file];
@@ -108,8 +111,8 @@ export function pipelineCard({ name, document, dims, stats }, failingStep) {
   }
 
   // Asking for the graph of no known shape would put a failure of our own in the log.
-  if (dims.length && !stats.captures) say("Not captured yet. Replay it, or give its dims.");
-  else draw({});
+  if (stats.captures) draw({});
+  else say("Not captured yet. Replay it, or press Draw.");
 
   return [
     heading(html("h2", {}, name), size, dimsForm(dims, draw)),
@@ -128,23 +131,26 @@ export function pipelineCard({ name, document, dims, stats }, failingStep) {
 }
 
 function dimsForm(dims, draw) {
+  const placeholder = dims.map((dim) => `${dim}=64`).join(" ");
   const input = html("input", {
-    placeholder: dims.map((dim) => `${dim}=1024`).join(" "),
+    placeholder,
     "aria-label": "Dims and scalars to draw the graph for",
-    size: 16,
+    size: Math.min(Math.max(placeholder.length, 10), 30),
   });
   function onsubmit(event) {
     event.preventDefault();
-    const pairs = (input.value || input.placeholder).matchAll(/(\w+)\s*=\s*([^\s,&]+)/g);
+    const pairs = (input.value || placeholder).matchAll(/(\w+)\s*=\s*([^\s,&]+)/g);
     draw([...pairs].map(([, name, value]) => [name, value]));
   }
   return html("form", { class: "field", onsubmit }, input, html("button", {}, "Draw"));
 }
 
-const declarations = (section) =>
-  Object.entries(section ?? {})
-    .map(([name, declared]) => `${name}: ${declared.type ?? (declared.blob ? "blob" : declared)}`)
-    .join(", ");
+function declarations(section) {
+  const typeOf = (declared) => declared.type ?? (declared.blob ? "blob" : declared);
+  const entries = Object.entries(section ?? {});
+  const items = entries.map(([name, declared]) => html("code", {}, `${name}: ${typeOf(declared)}`));
+  return items.length ? items : null;
+}
 
 /** Scrolls the canvas alone, where scrollIntoView would move the page too. */
 function reveal(canvas, node) {

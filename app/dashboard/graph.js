@@ -9,6 +9,7 @@ const CHARACTER_WIDTH = 7.3;
 const PADDING = 12;
 const GAP_X = 16;
 const GAP_Y = 24;
+const SMALLEST_SCALE = 0.7; // A graph that is wider still scrolls.
 const LONGEST_ROUTE = 24; // Edges that pass more layers than this get no lane of their own.
 
 export function drawGraph({ nodes, edges }, failingStep) {
@@ -27,27 +28,27 @@ export function drawGraph({ nodes, edges }, failingStep) {
   }
 
   const { element, width, height } = drawInside(null);
+  const viewBox = `0 0 ${width} ${height}`;
+  const drawing = svg("svg", { width, viewBox, role: "img", "aria-label": "The graph" }, element);
+  drawing.style.minWidth = `${width * SMALLEST_SCALE}px`;
   const note = `Showing ${MOST_NODES} of ${inCounts(nodes.length)} nodes.`;
-  return [
-    shown.length < nodes.length && html("p", { class: "empty" }, note),
-    svg("svg", { width, height, role: "img", "aria-label": "The captured graph" }, element),
-  ];
+  return [shown.length < nodes.length && html("p", { class: "empty" }, note), drawing];
 }
 
 function drawNode(node, failing, body) {
   const isPointer = node.step?.startsWith("/");
-  const name = (isPointer ? node.kernel : node.step) ?? node.kernel ?? node.step ?? node.kind;
+  const subject = node.kernel ?? node.tensor;
+  const name = (isPointer ? subject : node.step) ?? subject ?? node.step ?? node.kind;
   const label = name.length > LONGEST_LABEL ? `${name.slice(0, LONGEST_LABEL - 1)}…` : name;
-  const kind = [node.kind, isPointer && name !== node.step && node.step, failing && "failed"]
-    .filter(Boolean)
-    .join(" · ");
+  const place = isPointer && name !== node.step && node.step;
+  const kind = [node.direction ?? node.kind, place, failing && "failed"].filter(Boolean).join(" · ");
   const text = Math.max(label.length, kind.length * 0.85) * CHARACTER_WIDTH;
   const width = Math.max(text, body?.width ?? 0) + 2 * PADDING;
   const height = NODE_HEIGHT + (body?.height ? body.height + 1.5 * PADDING : 0);
   const element = svg(
     "g",
     { class: `node ${node.kind} ${failing ? "failing" : ""}` },
-    svg("title", {}, [node.step, node.kernel].filter(Boolean).join("\n")),
+    svg("title", {}, [node.step, subject].filter(Boolean).join("\n")),
     svg("rect", { width, height, rx: 7 }),
     svg("text", { x: width / 2, y: 16 }, label),
     svg("text", { x: width / 2, y: 30, class: "kind" }, kind),

@@ -27,6 +27,7 @@ async function pick(name, failure) {
   show(byId("failure"), failure && failureCard(failure, pipeline));
   if (pipeline) show(byId("pipeline"), pipelineCard(pipeline, failure?.step));
   else show(byId("pipeline"), html("p", { class: "empty" }, found?.message));
+  byId(failure ? "failure" : "pipeline").firstChild.scrollIntoView({ block: "nearest" });
 }
 
 function showHealth(text, tone) {

@@ -80,7 +80,7 @@ class Row {
     const recent = last.latency.map((count, bucket) => count - (first.latency[bucket] ?? 0));
     const latency = recent.some(Boolean) ? recent : last.latency;
     const values = [
-      sparkline(rates),
+      rates.some(Boolean) && sparkline(rates),
       rates.length ? inRate(rates.at(-1)) : "–",
       quantile(latency, 0.5),
       quantile(latency, 0.99),
