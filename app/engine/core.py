@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from app.blobs import Blobs
-from app.engine.device import Device, least_busy
+from app.engine.device import Device
 from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, Stats
 from app.engine.processes import Nursery
@@ -98,10 +98,8 @@ class Engine:
         pipeline.references += 1
         if pipeline.takes_turns:
             spawn(self._take_turn(replay))
-        elif len(replay.devices) == 1:
-            replay.devices[0].submit(replay)
         else:
-            least_busy(replay).submit(replay)
+            replay.route()
         return None
 
     async def run(self, pipeline: Pipeline, inputs: Mapping[str, Any], options: Options) -> Result:
@@ -132,7 +130,7 @@ class Engine:
         pipeline = replay.pipeline
         if not pipeline.program.state:
             async with pipeline.turn:
-                return await replay.run_on(least_busy(replay))
+                return await replay.run()
         try:
             await self._registry.sessions(pipeline).replay(replay)
         except Elsewhere as elsewhere:

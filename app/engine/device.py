@@ -10,6 +10,7 @@ checker     check mode, on the software device whatever this device is
 from __future__ import annotations
 
 import asyncio
+import math
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from app.engine.graph_cache import GraphCache
 from app.engine.host_memory import HostMemory
 from app.engine.link import Crash
-from app.engine.pipeline import Pipeline
+from app.engine.pipeline import Pipeline, Shape
 from app.engine.processes import Nursery
 from app.engine.replay import Replay
 from app.engine.station import MAX_WORKERS_LOST, SoloStation, Station
@@ -81,6 +82,15 @@ class Device:
             "evictions": self.evictions,
         }
 
+    def load(self, shape: Shape) -> tuple[float, bool]:
+        """A device with no worker is busiest; of two as busy, one with an idle lane wins."""
+        cache = self.main.cache
+        if cache is None:
+            return math.inf, True
+        pool = cache.pools.get(shape)
+        waiting = len(pool.waiting) if pool else 0
+        return len(cache.link.running) + waiting, not (pool and pool.idle)
+
     def submit(self, replay: Replay) -> None:
         if replay.shape.eager:
             station = self._checker if replay.options.mode == "check" else self._eager
@@ -94,8 +104,9 @@ class Device:
         """It cannot start here. Another device may have the room, or a worker."""
         replay.devices = tuple(device for device in replay.devices if device is not self)
         elsewhere = failure.code in (Code.OutOfMemory, Code.DeviceInit, Code.WorkerLost)
-        if elsewhere and replay.devices and not replay.watcher:
-            least_busy(replay).submit(replay)
+        if elsewhere and replay.devices:
+            replay.leave_worker()
+            replay.route()
         else:
             replay.end(failure)
 
@@ -114,7 +125,7 @@ class Device:
                 spawn(self._run_alone(self._inquest, replay))
         for replay in crash.bystanders:
             if self._may_repeat(replay):
-                self.submit(replay)
+                replay.route()
         if crash.guilty:
             self._convict(crash.guilty, crash.failure)
 
@@ -167,22 +178,9 @@ class _Rehearsal(Replay):
         shape = replay.pipeline.eager_twin(replay.shape)
         options = replay.options._replace(mode="eager", outputs=None)
         super().__init__(shape, replay.arrays, replay.scalars, options, lambda outcome: None)
+        self.devices = ()
         if replay.move is not STATELESS:
             self.move = replay.move._replace(target=NOWHERE, next_stamp=0)
 
     def settle(self, outcome: object) -> None:
         pass
-
-
-def least_busy(replay: Replay) -> Device:
-    """A device with no worker comes last, and of two as busy, one with the graph ready wins."""
-
-    def load(device: Device) -> tuple[float, bool]:
-        cache = device.main.cache
-        if cache is None:
-            return float("inf"), True
-        pool = cache.pools.get(replay.shape)
-        waiting = len(pool.waiting) if pool else 0
-        return len(cache.link.running) + waiting, not (pool and pool.idle)
-
-    return min(replay.devices, key=load)

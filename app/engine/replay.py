@@ -86,9 +86,17 @@ class Replay:
     def repeatable(self) -> bool:
         return self.move is STATELESS or self.pipeline.program.checkpoint
 
-    async def run_on(
-        self, device: Device, commit: Callable[[Outcome], Outcome] = lambda outcome: outcome
-    ) -> None:
+    def route(self) -> None:
+        devices = self.devices
+        device = devices[0] if len(devices) == 1 else min(devices, key=lambda d: d.load(self.shape))
+        device.submit(self)
+
+    def leave_worker(self, crash: Crash | None = None) -> None:
+        if watcher := self.watcher:
+            self.watcher = None
+            watcher.set_result(crash)
+
+    async def run(self, commit: Callable[[Outcome], Outcome] = lambda outcome: outcome) -> None:
         """Returns once it has ended. `commit` has the last word on the outcome."""
         ended = asyncio.Event()
 
@@ -97,7 +105,7 @@ class Replay:
             return commit(outcome)
 
         self._conclude = conclude
-        device.submit(self)
+        self.route()
         await ended.wait()
 
     def succeed(
@@ -133,7 +141,7 @@ class Replay:
         if self._conclude:
             outcome, self._conclude = self._conclude(outcome), None
         if self.watcher:
-            self.watcher.set_result(None)
+            self.leave_worker()
         self.settle(outcome)
 
     def settle(self, outcome: Outcome) -> None:

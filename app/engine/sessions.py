@@ -94,7 +94,7 @@ class Sessions:
             source = NOWHERE if self._on_device else session.current
             target = NOWHERE if stays or options.mode == "check" else session.spare
             replay.move = StateMove(source, target, session.stamp, next(_stamps))
-            await replay.run_on(pipeline.devices[0], partial(self._commit, claim, session, replay))
+            await replay.run(partial(self._commit, claim, session, replay))
 
     def _commit(self, claim: Claim, session: Session, replay: Replay, outcome: Outcome) -> Outcome:
         pipeline, move = replay.pipeline, replay.move

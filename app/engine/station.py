@@ -76,14 +76,14 @@ class Station:
 
     async def _submit_when_up(self, replay: Replay) -> None:
         try:
-            cache = await self._up()
+            await self._up()
         except Failure as failure:
             self._device.refuse(replay, failure)
         else:
-            self._resume(cache, replay)
+            self._resume(replay)
 
-    def _resume(self, cache: GraphCache, replay: Replay) -> None:
-        self._device.submit(replay)  # Its pipeline may have been isolated meanwhile.
+    def _resume(self, replay: Replay) -> None:
+        replay.route()  # Its pipeline may have been isolated, or another device be free.
 
     async def _up(self) -> GraphCache:
         limit = max(self._settings.replay_timeout, self._settings.compile_timeout / 6)
@@ -143,7 +143,7 @@ class Station:
         self._recover(crash)
         for replay in waiting:
             if replay.workers_lost < MAX_WORKERS_LOST:
-                self.submit(replay)
+                self._resume(replay)
             else:
                 replay.end(copy(crash.failure))
         return crash
@@ -167,7 +167,7 @@ class SoloStation(Station):
         self._idle: asyncio.TimerHandle | None = None
 
     async def run(self, replay: Replay) -> Crash | None:
-        """Ends the replay, unless the worker ends first: then it says how."""
+        """Returns once the replay has left this worker: with the crash, if that is why."""
         async with self._turn:
             if self._idle:
                 self._idle.cancel()
@@ -175,7 +175,6 @@ class SoloStation(Station):
             replay.watcher = loop.create_future()
             self.submit(replay)
             crash = await replay.watcher
-            replay.watcher = None
             self._idle = loop.call_later(_IDLE_SECONDS, self._retire)
             return crash
 
@@ -184,8 +183,8 @@ class SoloStation(Station):
             self.cache.link.process.kill()
             self._go_down()
 
-    def _resume(self, cache: GraphCache, replay: Replay) -> None:
-        cache.submit(replay)
+    def _resume(self, replay: Replay) -> None:
+        self.submit(replay)
 
     def _summon(self) -> None:
         if self._trouble:
@@ -201,5 +200,5 @@ class SoloStation(Station):
 
     def _recover(self, crash: Crash) -> None:
         for replay in (crash.guilty, *crash.suspects, *crash.bystanders):
-            if replay and replay.watcher:
-                replay.watcher.set_result(crash)
+            if replay:
+                replay.leave_worker(crash)

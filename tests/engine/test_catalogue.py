@@ -20,7 +20,9 @@ def table():
         aliases = f" ({', '.join(entry.aliases)})" if entry.aliases else ""
         members = ", ".join(f"`{member}`" for member in entry.members)
         hint = entry.hint.replace("__launch_bounds__", "`__launch_bounds__`")
-        rows.append((f"`{code.name}`{aliases}", entry.status, entry.stage, entry.title, hint, members))
+        rows.append(
+            (f"`{code.name}`{aliases}", entry.status, entry.stage, entry.title, hint, members)
+        )
     return "".join(f"| {' | '.join(str(cell or '') for cell in row)} |\n" for row in rows)
 
 

@@ -28,7 +28,7 @@ def test_stateless_replays_spread_and_state_stays(serve):
         before = each(server, "graphs")
 
         slow = server.submit(SLOW)
-        replies = pool.map(lambda x: server.replay(slow, {"x": [x], "rounds": 10**7}), range(32))
+        replies = pool.map(lambda x: server.replay(slow, {"x": [x], "rounds": 10**6}), range(32))
         assert [reply["outputs"]["y"] for reply in replies] == [[x + 1] for x in range(32)]
     assert all(now > then for now, then in zip(each(server, "graphs"), before, strict=True))
 
@@ -42,7 +42,9 @@ def test_a_pipeline_can_be_pinned_and_its_fault_stays_there(serve):
     eventually(lambda: each(server, "worker")[1]["restarts"] == 1)
     assert each(server, "worker")[0] == first
 
-    failure = problem(server.http.post("/v1/pipelines", json={**AXPY, "device": 2}), "DeviceNotFound")
+    failure = problem(
+        server.http.post("/v1/pipelines", json={**AXPY, "device": 2}), "DeviceNotFound"
+    )
     assert (failure["index"], failure["count"]) == (2, 2)
     problem(server.http.post("/v1/pipelines", json={**AXPY, "device": "gpu0?"}), "InvalidId")
 

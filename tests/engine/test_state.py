@@ -127,7 +127,9 @@ def test_restarts(serve):
     server = serve()
     kept = server.submit(named(COUNTER, "kept"))
     fleeting = server.submit(named(COUNTER, "fleeting", checkpoint=False))
-    assert [step(server, kept), step(server, kept, session="idle"), step(server, fleeting)] == [1] * 3
+    assert [step(server, kept), step(server, kept, session="idle"), step(server, fleeting)] == [
+        1
+    ] * 3
     assert server.stop() == 0
     server.start()
     assert step(server, kept, if_version=1) == 2
