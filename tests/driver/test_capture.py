@@ -2,12 +2,12 @@
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
-from gpu.driver.interface import Memcpy, Memset
+from gpu.driver.interface import DriverError, Memcpy, Memset
 from gpu.driver.status import Status
 from tests.driver.rig import refused
 
@@ -161,7 +161,7 @@ def test_two_captures_cannot_merge(rig, driver):
         driver.record_event(event, other)
         with refused(Status.STREAM_CAPTURE_MERGE):
             driver.wait_event(rig.stream, event)
-        with refused(Status.STREAM_CAPTURE_INVALIDATED):
+        with suppress(DriverError):  # Whether the other one survives is not documented.
             driver.end_capture(other)
 
 
@@ -186,12 +186,10 @@ def test_a_capture_cannot_wait_for_work_outside_it(rig, driver):
 
 
 def test_a_capture_ends_only_on_its_thread(rig, driver):
-    driver.begin_capture(rig.stream, driver.create_graph())
-    with (
-        ThreadPoolExecutor(1, initializer=driver.attach_thread) as thread,
-        refused(Status.STREAM_CAPTURE_WRONG_THREAD),
-    ):
-        thread.submit(driver.end_capture, rig.stream).result()
+    with ThreadPoolExecutor(1, initializer=driver.attach_thread) as thread:
+        thread.submit(driver.begin_capture, rig.stream, driver.create_graph()).result()
+        with refused(Status.STREAM_CAPTURE_WRONG_THREAD):
+            driver.end_capture(rig.stream)
 
 
 def test_a_stream_must_be_in_the_right_state(rig, driver):

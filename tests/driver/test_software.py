@@ -10,6 +10,7 @@ import pytest
 
 from gpu.driver.interface import Memcpy, Memset
 from gpu.driver.status import Status
+from gpu.software import executor
 from gpu.software.tape import CORES
 from tests.driver.rig import refused
 from tests.harness import eventually
@@ -27,6 +28,18 @@ def test_a_launch_returns_before_its_work_is_done(rig, driver):
     assert seen[0] == 0
     assert driver.is_idle(rig.stream)
     assert seen[0] == 9
+
+
+def test_work_that_keeps_proving_slow_moves_off_the_polling_thread(rig, driver, monkeypatch):
+    monkeypatch.setattr(executor, "_SLOW_SECONDS", -1)
+    (seen, mapped), large = rig.pinned(), rig.own(driver.alloc(1 << 22), driver.free)
+    graph, _ = rig.chain(Memset(large, 0, 1, 1 << 22), rig.affine(mapped, 1, 1))
+    executable = rig.instantiate(graph)
+    for _ in range(3):
+        rig.replay(executable)
+    driver.launch(executable, rig.stream)
+    eventually(lambda: seen[0] == 4)
+    driver.synchronize(rig.stream)
 
 
 def test_work_that_a_gpu_may_get_wrong_is_refused(rig, driver):
