@@ -263,13 +263,13 @@ class Connection(asyncio.BufferedProtocol):
     def respond(self, status: int, headers: bytes, parts: list[Bytes]) -> None:
         """Sends a whole reply. No part is looked at again once this returns."""
         size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
-        start = self.reply_head(status, b"%bcontent-length: %d\r\n" % (headers, size))
+        parts.insert(0, self.reply_head(status, b"%bcontent-length: %d\r\n" % (headers, size)))
         if self.head and self.head.method == "HEAD":
-            self.write(start)
-        elif size < _ONE_WRITE:
-            self.write(b"".join([start, *parts]))
+            del parts[1:]
+        if size < _ONE_WRITE:
+            self.write(b"".join(parts))
         else:
-            self._write_views([start, *parts])
+            self._write_views(parts)
         self.finish()
 
     def reply_head(self, status: int, headers: bytes) -> bytes:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from app.engine.core import Engine
+from app.engine.pipeline import Pipeline
 from app.engine.replay import Options, Outcome, Result
 from app.forward import Forwarder
 from app.http.compression import respond_compressed
 from app.http.connection import Connection
 from app.http.limits import Limits
+from app.http.problems import as_failure
 from app.http.relay import relay
 from app.ownership import Elsewhere
 from app.wire.documents import Bytes
@@ -41,7 +43,7 @@ class ReplayRoute:
         try:
             replay = self.read(pipeline.program.inputs, body)
         except Exception as error:
-            connection.fail(error, self.name)
+            call.refuse(pipeline, error)
             return
         if replay.restarts:
             connection.run(call.start_slowly(), self.name)
@@ -66,6 +68,11 @@ class _Call:
     def options(self, r: Replay) -> Options:
         self.form = r.form
         return Options(r.mode, r.outputs, r.launches, r.session, r.if_version, self.fits)
+
+    def refuse(self, pipeline: Pipeline, error: Exception) -> None:
+        failure = as_failure(error)
+        pipeline.blame(failure)
+        self.connection.fail(failure)
 
     def fits(self, outputs: Mapping[str, Region]) -> None:
         """Pays for the reply before anything runs, so that no state steps and is then refused."""
@@ -117,10 +124,14 @@ class _Call:
     async def start_slowly(self) -> None:
         route, engine = self.route, self.route.engine
         pipeline = await engine.pipeline(route.name)
-        if route.is_large(self.body):
-            replay = await route.helper.read(route.read, pipeline.program.inputs, self.body)
-        else:
-            replay = route.read(pipeline.program.inputs, self.body)
+        try:
+            if route.is_large(self.body):
+                replay = await route.helper.read(route.read, pipeline.program.inputs, self.body)
+            else:
+                replay = route.read(pipeline.program.inputs, self.body)
+        except Exception as error:
+            self.refuse(pipeline, error)
+            return
         if replay.restarts and pipeline.program.state:
             try:
                 await engine.write_state(pipeline, replay.session, None)

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from app.wire import lists
 from app.wire.binary import bytes_of, view_tensor
-from app.wire.documents import Bytes, decode, unreadable
+from app.wire.documents import Bytes, unreadable
 from app.wire.native import JSON_HEADER
 from app.wire.replay import Choices, Natural, Replay, Session, Signature, unknown_name
 from gpu.errors import Code, Failure
@@ -106,7 +106,7 @@ def read_infer(model: str, json_size: int | None, signature: Signature, body: By
     position = len(body) if json_size is None else json_size
     if position > len(body):
         raise unreadable(f"{HEADER_LENGTH} is {position}, but the body has {len(body)} bytes")
-    request = decode(_REQUEST, body[:position])
+    request, text_of = lists.decode_around_lists(_REQUEST, body[:position])
 
     inputs: dict[str, Any] = {}
     for tensor in request.inputs:
@@ -122,7 +122,9 @@ def read_infer(model: str, json_size: int | None, signature: Signature, body: By
         if (size is None) is not bool(tensor.data):
             raise unreadable(f"input '{name}' needs exactly one of data and binary_data_size")
         if size is None:
-            array = _shaped(lists.read_tensor(tensor.data, dtype, name), tensor.shape, name)
+            array = lists.read_tensor(text_of(tensor.data), dtype, name)
+            if array.shape != tensor.shape:
+                array = _reshaped(array, tensor.shape, name)
         else:
             array = view_tensor(body, position, size, dtype, tensor.shape, name)
             position += size
@@ -152,10 +154,8 @@ def _supported(parameters: TensorParameters) -> TensorParameters:
     return parameters
 
 
-def _shaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
+def _reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
     """Data may be flat, or nested as its shape says."""
-    if array.shape == shape:
-        return array
     try:
         if array.ndim == 1 or not array.size:
             return array.reshape(shape)

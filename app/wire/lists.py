@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import contextvars
 import math
+import re
+import secrets
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import chain
 
 import msgspec
@@ -11,7 +15,7 @@ import numpy as np
 import orjson
 import simdjson
 
-from app.wire.documents import read_document
+from app.wire.documents import Bytes, Shaped, decode, read_document
 from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_integer, to_array
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
@@ -24,6 +28,12 @@ _READ_AS = {
 }
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _PARSER = simdjson.Parser()
+
+_LONG_LIST = 1024
+_LIST_START = re.compile(rb"\s*\[")
+_MOST_MEMBERS = 256
+_TAG = secrets.token_hex(8).encode()
+_STAND_IN = re.compile(rb'\[\{"%b":\d+\}\]' % _TAG)
 
 # NumPy keeps its error state in a context variable. Entering this one is 20 times as quick as
 # `np.errstate`.
@@ -41,13 +51,55 @@ _WIDTHS = {
 # The one float32 whose shortest spelling gives its neighbour when it is read as a float64 first,
 # as nearly every client does.
 _MISREAD, _SAFELY = b"7.038531e-26", b"7.0385307e-26"
+_E, _N = b"en"  # Looking for one byte is far quicker than for a word.
 
 QUOTED = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 BARE = (b"NaN", b"Infinity", b"-Infinity")
 
 
-def read_tensor(raw: msgspec.Raw, dtype: DType, field: str) -> Array:
-    text = bytes(raw)
+def decode_around_lists(
+    decoder: msgspec.json.Decoder[Shaped], body: Bytes
+) -> tuple[Shaped, Callable[[msgspec.Raw], bytes]]:
+    """A request, and what gives the text of its `Raw` members.
+
+    Merely skipping a long list costs as much as parsing it, so the decoder sees stand-ins.
+    """
+    if len(body) > _LONG_LIST:
+        outline, lifted = _lift_long_lists(bytes(body))
+
+        def text_of(raw: msgspec.Raw) -> bytes:
+            text = bytes(raw)
+            return lifted.get(text) or _STAND_IN.sub(lambda found: lifted[found[0]], text)
+
+        try:
+            return decoder.decode(outline), text_of
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            pass  # The body is at fault, or we cut it in the wrong place.
+    return decode(decoder, body), bytes
+
+
+def _lift_long_lists(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
+    """A long stretch from one colon to the next is a member's value: most likely a tensor."""
+    outline, lifted = [], {}
+    copied = 0
+    start = text.find(b":") + 1
+    for _ in range(_MOST_MEMBERS):
+        following = text.find(b":", start) + 1 or len(text)
+        if following - start > _LONG_LIST and (opening := _LIST_START.match(text, start)):
+            start = opening.end() - 1
+            brace = text.find(b"}", start, following)
+            end = text.rfind(b"]", start, following if brace < 0 else brace) + 1
+            if end and text.find(b'"', start, end) < 0:
+                stand_in = b'[{"%b":%d}]' % (_TAG, start)
+                lifted[stand_in] = text[start:end]
+                outline += text[copied:start], stand_in
+                copied = end
+        if (start := following) == len(text):
+            break
+    return b"".join([*outline, text[copied:]]), lifted
+
+
+def read_tensor(text: bytes, dtype: DType, field: str) -> Array:
     try:
         array = _read_plain_numbers(text, dtype)
     except (TypeError, ValueError, RuntimeError, LookupError, ArithmeticError):
@@ -82,12 +134,12 @@ def _structure(shape: list[int]) -> bytes:
     return text
 
 
-def read_number(raw: msgspec.Raw) -> object:
+def read_number(text: bytes) -> object:
     """Whatever stands there; the engine checks it against the scalar's declaration."""
     try:
-        return msgspec.json.decode(raw)
+        return msgspec.json.decode(text)
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return read_document(bytes(raw))
+        return read_document(text)
 
 
 def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = QUOTED) -> bytes:
@@ -97,15 +149,16 @@ def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = QUOTED) 
     elif kind not in "iu" and array.itemsize == 2:
         array = array.astype(_FLOAT32)
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if text.find(b"e") > 0 and array.dtype == _FLOAT32:
+    if _E in text and array.dtype == _FLOAT32:
         text = text.replace(_MISREAD, _SAFELY)
-    if text.find(b"n") < 0:
+    if _N not in text:
         return text
     odd = array[~np.isfinite(array)]  # Each of these came out as null.
     words = [non_finite[i] for i in np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2)).tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
 
 
+@lru_cache(1024)
 def longest_text(dtype: DType, shape: tuple[int, ...]) -> int:
     """The most bytes that `write_tensor` can give."""
     size, lists = math.prod(shape) * _WIDTHS[dtype], 1

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from app.wire import lists, safetensors
-from app.wire.documents import Bytes, decode
+from app.wire.documents import Bytes
 from app.wire.replay import (
     MAX_LAUNCHES,
     MAX_SESSION_NAME,
@@ -92,7 +92,7 @@ _EXPECTED = {
 
 
 def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: Bytes) -> Replay:
-    request = decode(_REQUEST, body or b"{}")
+    request, text_of = lists.decode_around_lists(_REQUEST, body or b"{}")
     if query:
         request = msgspec.structs.replace(request, **query)
     inputs: dict[str, Any] = {}
@@ -100,9 +100,9 @@ def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: 
         if (declared := signature.get(name)) is None:
             raise unknown_name(name, signature)
         if declared.shape is None:
-            inputs[name] = lists.read_number(raw)
+            inputs[name] = lists.read_number(text_of(raw))
         else:
-            array = lists.read_tensor(raw, declared.dtype, name)
+            array = lists.read_tensor(text_of(raw), declared.dtype, name)
             inputs[name] = array if array.size else _with_inner_axes(array, declared)
     return _replay(inputs, request, form)
 
@@ -172,10 +172,11 @@ def reply_json(result: Result) -> bytes:
 
 def read_state(dtypes: Mapping[str, DType], body: Bytes) -> dict[str, Array]:
     arrays = {}
-    for name, raw in decode(_STATE, body).state.items():
+    request, text_of = lists.decode_around_lists(_STATE, body)
+    for name, raw in request.state.items():
         if name not in dtypes:
             raise unknown_name(name, dtypes, "state")
-        arrays[name] = lists.read_tensor(raw, dtypes[name], name)
+        arrays[name] = lists.read_tensor(text_of(raw), dtypes[name], name)
     return arrays
 
 

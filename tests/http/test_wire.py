@@ -2,13 +2,13 @@
 
 import json
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from msgspec import Raw
 
 from app.http.framing import Chunked
 from app.wire import lists
@@ -47,14 +47,29 @@ def outcome(convert, *args):
 def test_the_quick_reader_agrees_with_the_exact_one(value, dtype, indent):
     text = json.dumps(value, indent=indent).encode()
     exact = outcome(to_array, json.loads(text), dtype, "x")
-    assert outcome(lists.read_tensor, Raw(text), dtype, "x") == exact
+    assert outcome(lists.read_tensor, text, dtype, "x") == exact
 
 
 @pytest.mark.parametrize("text", ["[[1,2],[]]", "[1,[2]]", "[[1],2]", "[[1,2],[3],[4,5,6]]"])
 def test_ragged_lists_are_refused_even_where_the_count_is_right(text):
     with pytest.raises(Failure) as caught:
-        lists.read_tensor(Raw(text), DTYPES["float32"], "x")
+        lists.read_tensor(text.encode(), DTYPES["float32"], "x")
     assert caught.value.code is Code.InvalidParameter
+
+
+LONG = list(range(600))
+MEMBERS = st.recursive(
+    st.sampled_from([LONG, [LONG, LONG], [*LONG, "NaN"], [LONG, {}], f":{LONG}", f'":{LONG}', 1]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(":]}a"), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@given(st.dictionaries(st.text(':"]}a', max_size=2), MEMBERS, max_size=3))
+def test_lifting_long_lists_changes_no_member(document):
+    decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
+    members, text_of = lists.decode_around_lists(decoder, json.dumps(document).encode())
+    assert {name: json.loads(text_of(raw)) for name, raw in members.items()} == document
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
