@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import textwrap
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpu.errors import Code, Failure
-from gpu.pipeline.expressions import ExpressionError
+from gpu.pipeline.expressions import ExpressionError, parsing_python
 from gpu.pipeline.model import ComputeStep
 
 MAX_DEPTH = 64
@@ -63,7 +62,7 @@ def _quote(text: str) -> str:
 
 def _parse(text: str) -> list[ast.stmt]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with parsing_python():
             body = ast.parse(text).body
     except SyntaxError as error:
         raise LoweringError(f"{error.msg} at line {error.lineno}, column {error.offset}") from None

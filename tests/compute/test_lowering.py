@@ -1,0 +1,127 @@
+"""Lowering alone: what it refuses, and how it grows."""
+
+import re
+
+import pytest
+
+from gpu.compiler.compute import lower
+from gpu.compiler.compute.evaluate import ALIASES
+from gpu.compiler.compute.functions import FUNCTIONS
+from gpu.compiler.compute.operations import OPERATIONS
+from gpu.errors import Code, Failure
+from gpu.pipeline.document import parse
+from tests.compute.checking import pipeline
+from tests.harness import ROOT
+
+pytestmark = pytest.mark.host
+
+INPUTS = {"x": "float32[n, 4]", "w": "float32[3, 4, 4]", "i": "int8[4]", "k": "int32"}
+
+
+def lowered(*lines):
+    document = pipeline(INPUTS, {"y": "float32[n, 4]"}, *lines)
+    return lower(parse(document, blob_path=lambda digest: None, max_depth=8))
+
+
+REFUSED = {
+    "y = x +": "invalid syntax",
+    "x + 1": "expected an assignment",
+    "": "expected an assignment",
+    "import os": "expected an assignment",
+    "y, t = x": "must be a tensor or a slice",
+    "y = __import__('os')": "only numbers",
+    "y = x.__class__": "no .__class__",
+    "y = [v for v in x]": "only numbers",
+    "y = tahn(x)": "did you mean 'tan",
+    "y = exp(x, 2)": "exp takes one argument",
+    "y = sum(x, axes=1)": "unexpected keyword argument 'axes'",
+    "y = sum(x, k)": "'axis' of sum: expected a fixed integer",
+    "y = sum(x, 2)": "axis 2 is out of range",
+    "y = sum(x, (0, 0))": "axis is repeated",
+    "y = x if k else x": "use `where",
+    "y = 0 < x < 1": "combine conditions",
+    "y = x + i[:3]": r"axis 0 of 'i' \[3\] must be 4, but is 3",
+    "y = x @ w[:, 1:]": "must be 4, but is 3",
+    "y = w": "must be 1, but is 3",
+    "y = x[:, 4]": "must be from -4 to 3, but is 4",
+    "y = x[0, 0, 0]": "too many indices",
+    "y = x[x > 0]": "use `where`",
+    "y = x[::0]": "step of a slice must be at least 1",
+    "y = x[: i[0]]": "expected an integer made of",
+    "y = i.reshape(3)": "must be 3, but is 4",
+    "y = x << 1": "left_shift does not take float32",
+    "y = i + 300": "from -128 to 127, but is 300",
+    "y = i ** -1": "negative power",
+    "y = 1 / 0": "division by zero",
+    "y = 9 ** 9 ** 9": "more than 256 bits",
+    "y = x[None" + ", None" * 20 + "]": "at most 16 axes",
+    "y = " + "-" * 100 + "x": "nest at most",
+    "y = " + "x + " * 50_000 + "x": "too long",
+    "t = x" + "; t = t[::2]" * 500 + "; y = sum(t)": "too complex",
+    "y[i] = 1": "one id at most",
+    "k = 1; y = x": "cannot change",
+    "t[0] = 1; y = t": "declare 't'",
+}
+
+
+@pytest.mark.parametrize(("text", "reason"), REFUSED.items(), ids=[text[:30] for text in REFUSED])
+def test_refusals_say_why_and_where(text, reason):
+    with pytest.raises(Failure, match=reason) as caught:
+        lowered("y = x", {"name": "culprit", "compute": text})
+    assert (caught.value.code, caught.value.step) == (Code.CodeGen, "culprit")
+    assert len(caught.value.detail) < 300
+
+
+@pytest.mark.parametrize(
+    ("lines", "detail"),
+    [
+        (["total = x", "y = totl + total"], "'totl' is not declared.*did you mean 'total'"),
+        (["y = x", "yy = x"], "'yy' is not declared, and no step reads it; did you mean 'y'"),
+        (["y = x", "t = t + 1; y = t"], "no earlier step assigns it"),
+    ],
+)
+def test_misspelt_names(lines, detail):
+    with pytest.raises(Failure, match=detail) as caught:
+        lowered(*lines)
+    assert caught.value.members["errors"][0]["pointer"] == "/steps/1/compute"
+
+
+def test_a_buffer_keeps_its_first_type():
+    loop = {"repeat": 2, "steps": [{"compute": "t = t + x[0, 0]"}]}
+    with pytest.raises(Failure, match=r"became a int64\[1\] buffer.*declare it"):
+        lowered("t = 0", loop, "y = t")
+
+
+def test_text_from_the_user_cannot_leave_its_comment():
+    plain = lowered("y = (x +\n  1)").generated
+    odd = lowered("\ufeff  é = (x +  # é */ ??/\\\r\n  1)\r\n  y = é").generated
+    assert odd.isascii()
+    assert re.sub(r"//.*\n", "", odd) == re.sub(r"//.*\n", "", plain)
+    assert not re.search(r"(\\|\?\?/)$", odd, re.MULTILINE)
+
+
+def test_equal_kernels_are_generated_once_and_temporaries_reuse_memory():
+    layers = [f"h = tanh(h @ w[{layer % 2 + 1}].T[::-1]) * 2" for layer in range(300)]
+    parsed = lowered("h = x", *layers, "y = h")
+    assert len(parsed.steps) >= 300
+    assert parsed.generated.count("__global__") <= 4
+    assert len(parsed.buffers) <= 8
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["t = t * t + t", "t = t.T.reshape(n, 4)", "t = t[::-1]", "t = t[:, i]", "t = softmax(t)"],
+)
+def test_long_chains_neither_recurse_nor_blow_up(line):
+    short, long = (lowered("t = x", *[line] * count, "y = t") for count in (150, 600))
+    assert len(long.steps) <= 5 * len(short.steps)
+    assert len(long.generated) <= 5 * len(short.generated)
+
+
+def test_a_long_sum_is_one_expression():
+    assert len(lowered("y = " + " + ".join(["x"] * 300)).steps) == 1
+
+
+def test_the_manual_lists_every_function():
+    words = set(re.findall(r"`(\w+)", (ROOT / "docs" / "compute.md").read_text()))
+    assert {*FUNCTIONS, *OPERATIONS, *ALIASES} <= words
