@@ -25,7 +25,7 @@ def build(
     max_depth: int,
 ) -> Program:
     """Blocks while it compiles. Raises only Failure."""
-    parsed = parse(document, blob_path=blob_path, max_depth=max_depth)
+    parsed = parse(document, blob_path=blob_path, max_nodes=max_nodes, max_depth=max_depth)
     try:
         return _program(parsed, compile, device, max_nodes)
     except ExpressionError as error:

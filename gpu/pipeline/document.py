@@ -43,10 +43,17 @@ def check_name(name: object) -> None:
     problems.raise_if_any()
 
 
-def parse(document: object, *, blob_path: BlobPath = lambda _: None, max_depth: int = 8) -> Parsed:
+def parse(
+    document: object,
+    *,
+    blob_path: BlobPath = lambda _: None,
+    max_nodes: int = 100_000,
+    max_depth: int = 8,
+) -> Parsed:
     problems = Problems()
     fields = Item(document, "", problems).fields(schema.DOCUMENT, "steps")
     declared = Declarations(fields, blob_path)
+    reader = StepReader(declared, max_steps=max_nodes, max_depth=max_depth, has_ptx="ptx" in fields)
     parsed = Parsed(
         name=_name(fields["name"]) if "name" in fields else None,
         device=_device(fields["device"]) if "device" in fields else None,
@@ -59,7 +66,7 @@ def parse(document: object, *, blob_path: BlobPath = lambda _: None, max_depth: 
         constants=declared.constants,
         state=declared.state,
         symbols=_symbols(fields, declared),
-        steps=StepReader(declared, max_depth, has_ptx="ptx" in fields).steps(fields.get("steps")),
+        steps=reader.steps(fields.get("steps")),
         warm=_warm(fields["warm"], declared) if "warm" in fields else (),
         checkpoint=declared.checkpoint,
         blobs=frozenset(declared.blobs.digests),

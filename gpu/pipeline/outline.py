@@ -7,10 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpu.errors import Code, Failure
 from gpu.pipeline.actions import Action, Decision, Measure, Task, Unroll
 from gpu.pipeline.plan import Values
-from gpu.pipeline.sizes import Check, Count
+from gpu.pipeline.sizes import Check, Count, too_many_nodes
 
 
 def leaves(tasks: Iterable[Task]) -> Iterator[Action | Unroll | Decision]:
@@ -90,7 +89,8 @@ class Outline:
         for loop, times in self.loops:
             rounds = loop.count.measure(values)
             sizes.append(rounds)
-            # A round counts as a node even if it is empty, since unrolling it takes time.
+            # An empty round, or a repeat of no rounds, counts as a node: unrolling it takes time.
+            nodes += 0 if rounds else times
             if nodes + times * rounds * max(loop.body.nodes, 1) > room:
                 raise too_many_nodes(limit, loop.count.step)
             varies = loop.variable in loop.body.names
@@ -101,13 +101,3 @@ class Outline:
                 if nodes > room:
                     raise too_many_nodes(limit, loop.count.step)
         return nodes
-
-
-def too_many_nodes(limit: int, step: str | None = None) -> Failure:
-    return Failure(
-        Code.TooLarge,
-        f"the graph would have more than {limit} nodes after unrolling",
-        hint="Loop on the device with `while`, or raise --max-nodes.",
-        step=step,
-        limit=limit,
-    )

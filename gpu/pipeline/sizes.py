@@ -46,6 +46,16 @@ def byte_size(name: str, dtype: DType, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
+def too_many_nodes(limit: int, step: str | None = None) -> Failure:
+    return Failure(
+        Code.TooLarge,
+        f"the graph would have more than {limit} nodes after unrolling",
+        hint="Loop on the device with `while`, or raise --max-nodes.",
+        step=step,
+        limit=limit,
+    )
+
+
 def _invalid(detail: str, what: str, expected: str, got: str, step: str | None) -> Failure:
     return Failure(Code.InvalidParameter, detail, step=step, field=what, expected=expected, got=got)
 

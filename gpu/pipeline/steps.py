@@ -39,6 +39,7 @@ from gpu.pipeline.model import (
 )
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.reading import Item, split_subscript
+from gpu.pipeline.sizes import too_many_nodes
 from gpu.pipeline.stored import Fields
 from gpu.pipeline.types import NON_FINITE, brief
 
@@ -51,18 +52,26 @@ _ASSIGNED = re.compile(rf"(?:^|[;\n])[ \t]*({schema.IDENTIFIER})[ \t]*=(?!=)")
 
 
 class StepReader:
-    def __init__(self, declared: Declarations, max_depth: int, *, has_ptx: bool) -> None:
+    def __init__(
+        self, declared: Declarations, *, max_steps: int, max_depth: int, has_ptx: bool
+    ) -> None:
         self._declared = declared
+        self._max_steps = max_steps
         self._max_depth = max_depth
         self._has_ptx = has_ptx
-        self._depth = 0
+        self._depth = self._count = 0
         self._variables: dict[str, None] = {}
         self._scope = ChainMap(self._variables, declared.integers)
         self._assigned: set[str] = set()
         """The targets of `compute` steps so far, which need no declaration."""
 
     def steps(self, item: Item | None) -> tuple[Step, ...]:
-        return tuple(step for each in item.elements() if (step := self._step(each))) if item else ()
+        if item is None:
+            return ()
+        self._count += len(item.value) if isinstance(item.value, list) else 0
+        if self._count > self._max_steps:
+            raise too_many_nodes(self._max_steps)
+        return tuple(step for each in item.elements() if (step := self._step(each)))
 
     def _step(self, item: Item) -> Step | None:
         if (kind := _kind_of(item)) is None:

@@ -118,6 +118,12 @@ def test_the_list_of_problems_is_bounded():
     assert len(errors({"steps": [None] * 100_000})) == 100
 
 
+def test_too_many_steps_are_refused_unread():
+    with pytest.raises(Failure) as raised:
+        parse({"steps": [None] * 11}, max_nodes=10)
+    assert (raised.value.code, raised.value.members["limit"]) == (Code.TooLarge, 10)
+
+
 def test_nesting_is_limited():
     steps = []
     for _ in range(3):

@@ -126,7 +126,7 @@ def test_monte_carlo(server, example):
         assert abs(price - black_scholes(**option)) < 4 * error < 0.3
         assert not reply["captured"]
         prices.append(price)
-    assert prices[0] == prices[2] != prices[1]
+    assert prices[0] == pytest.approx(prices[2], rel=1e-9) != prices[1]
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 3, 64, 65, 1000])

@@ -231,6 +231,7 @@ def test_a_size_that_varies_by_round_is_in_the_key(build):
         {"repeat": "1 << 200", "steps": []},
         {"repeat": 11, "steps": [increment("y")] * 10},
         {"repeat": 50, "steps": [{"repeat": 50, "steps": []}]},
+        {"repeat": 50, "steps": [{"repeat": 0, "steps": []}] * 3},
         {"repeat": 50, "as": "i", "steps": [{"repeat": "i", "steps": [increment("y")]}]},
         {"if": "y", "steps": [{"repeat": 101, "steps": [increment("y")]}]},
     ],
@@ -241,7 +242,8 @@ def test_too_many_nodes_are_refused_before_unrolling(build, loop):
 
 
 def test_exactly_the_most_nodes_are_allowed(build):
-    document = pipeline({"repeat": 100, "steps": [increment("y")]}, state={"y": "int32"})
+    loop = {"repeat": 100, "steps": [{"fill": "y", "value": 1}]}
+    document = {"state": {"y": "int32"}, "steps": [loop]}
     assert len(plan(build(document, max_nodes=100)).nodes) == 100
 
 
