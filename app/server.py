@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import gc
 import logging
 import re
@@ -18,6 +17,7 @@ import uvloop
 from app.engine.pipeline import Pipeline
 from app.files import load_pipeline, pipeline_files
 from app.forward import Forwarder
+from app.http import heap
 from app.http.access import Access
 from app.http.api import create_app
 from app.http.greeting import greeting
@@ -29,14 +29,13 @@ from app.wire.helper import Helper
 from gpu.errors import Failure
 from gpu.pipeline.schema import PIPELINE_NAME
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
 
 def serve(settings: Settings) -> None:
     """Returns after a drain. Raises Failure if the server cannot start, or cannot save state."""
     access = Access(settings)
     logging.basicConfig(format="%(message)s")
-    _tune_process()
+    _allow_many_sockets()
+    heap.keep_large_blocks()
     with bind(settings.host, settings.port) as bound:
         settings.port = bound.getsockname()[1]
         uvloop.run(_serve(settings, access, bound))
@@ -81,12 +80,7 @@ async def _load(service: Service, path: Path) -> Pipeline:
         raise
 
 
-def _tune_process() -> None:
+def _allow_many_sockets() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # Left alone, glibc returns a large body's pages to the kernel after each request, and faulting
-    # them in again costs more than the rest of the request.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -51,6 +51,8 @@ class Route:
     limit: Limit
     handle: Callable[[Connection, Any], None]
     """Gets the body, and must end in `respond`, `fail` or `finish`, even if the client leaves."""
+    reserve: int
+    """Bytes taken from the budget before the body is read."""
     streamed: bool = False
     """The body is an `Upload`, handed over before it has come."""
 
@@ -122,8 +124,7 @@ class Connection(asyncio.BufferedProtocol):
             self.head = head = route.head
             if not head.keep_alive:
                 self.closing = True
-            if head.length and not route.streamed:
-                self.hold(head.length)
+            self.hold(route.reserve)
         except Failure as refusal:
             self._refuse(refusal, data[start:])
             return

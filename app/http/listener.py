@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from app.failures import FailureLog
+from app.http import heap
 from app.http.connection import CHECKS_PER_TIMEOUT, Connection, Route
 from app.http.head import Head, parse_head
 from app.http.limits import Budget
@@ -135,3 +136,5 @@ class Listener:
             self._check_later()
         for connection in list(self._connections):
             connection.check_progress()
+        if not self.budget.used:
+            heap.return_free_blocks()

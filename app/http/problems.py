@@ -34,7 +34,7 @@ def report(log: FailureLog, failure: Failure, path: str) -> tuple[bytes, bytes]:
     log.record(failure)
     headers = _HEADERS.get(failure.code, b"")
     if failure.code is Code.MethodNotAllowed:
-        headers += b"allow: %b\r\n" % ", ".join(failure.members["allow"]).encode()
+        headers += b"allow: %b\r\n" % ", ".join(failure.members.pop("allow")).encode()
     if path != "/v2" and not path.startswith("/v2/"):
         return _PROBLEM_HEADER + headers, write_document(failure.problem())
     # The protocol's clients keep only this string.

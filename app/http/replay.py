@@ -134,7 +134,8 @@ class _Call:
             return
         if replay.restarts and pipeline.program.state:
             try:
-                await engine.write_state(pipeline, replay.session, None)
+                await engine.write_state(pipeline, replay.session, None, replay.if_version)
+                replay.if_version = None
             except Elsewhere as owner:
                 await self.forward(owner)
                 return

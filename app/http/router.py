@@ -19,6 +19,7 @@ from app.http.head import Head
 from app.http.limits import Limit, Limits
 from app.http.problems import not_allowed
 from app.http.replay import ReplayRoute
+from app.http.upload import BACKLOG
 from app.service import Service
 from app.wire import inference, native, safetensors
 from app.wire.documents import unreadable
@@ -45,6 +46,7 @@ class Router:
     ) -> None:
         self._access = access
         self._limits = Limits(service.settings)
+        self._upload_buffers = min(3 * BACKLOG, service.settings.max_in_flight)
         self._bridge = Bridge(app, forwarder)
         self._replay_route = partial(ReplayRoute, service.engine, self._limits, helper, forwarder)
 
@@ -56,7 +58,8 @@ class Router:
             if coding:
                 raise unreadable("a blob cannot be sent compressed", "Send it as it is.", 415)
             self._limits.blob.check(head.length or 0)
-            return Route(head, self._limits.blob, self._bridge.handle, streamed=True)
+            reserve = min(head.length or self._upload_buffers, self._upload_buffers)
+            return Route(head, self._limits.blob, self._bridge.handle, reserve, streamed=True)
 
         match = _REPLAY.fullmatch(head.path) or _INFER.fullmatch(head.path)
         try:
@@ -65,7 +68,9 @@ class Router:
         except Failure as failure:
             failure.pipeline = match[1] if match else None
             raise
-        return Route(head, limit, inflating(handle, coding, limit) if coding else handle)
+        if coding:
+            handle = inflating(handle, coding, limit)
+        return Route(head, limit, handle, head.length or 0)
 
     def _control(self, head: Head) -> _Handling:
         if _STATE.fullmatch(head.path):

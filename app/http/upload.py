@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gpu.errors import Failure
 
 BACKLOG = 1 << 20
+"""What may wait here. The handler holds about twice as much again."""
 
 
 class Upload:

@@ -26,7 +26,7 @@ from gpu.errors import Code, Failure
 Answer = TypeVar("Answer")
 
 LARGE_JSON = 256 << 10
-"""Text up to this size takes well under a millisecond, and stays on the loop."""
+"""Plain numbers of this size take well under a millisecond, and stay on the loop."""
 
 _IDLE_SECONDS = 30
 _LENGTH = struct.Struct("<Q")

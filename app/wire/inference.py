@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw, Struct
 
+from app.engine.pipeline import unknown_name
 from app.wire import lists
 from app.wire.binary import bytes_of, view_tensor
 from app.wire.documents import Bytes, unreadable
 from app.wire.native import JSON_HEADER
-from app.wire.replay import Choices, Natural, Replay, Session, Signature, unknown_name
+from app.wire.replay import Choices, Natural, Replay, Session, Signature
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import BFLOAT16, DTYPES, Array, DType, brief, misfit, to_scalar
 
@@ -112,7 +113,7 @@ def read_infer(model: str, json_size: int | None, signature: Signature, body: By
     for tensor in request.inputs:
         name = tensor.name
         if (declared := signature.get(name)) is None:
-            raise unknown_name(name, signature)
+            raise unknown_name("input", name, signature)
         if name in inputs:
             raise misfit(name, "given once", "given twice")
         dtype = declared.dtype

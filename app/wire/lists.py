@@ -20,10 +20,9 @@ from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_inte
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
 
-# How simdjson reads the numbers of each type that it can: as double, int64 or uint64.
+# How simdjson reads the numbers of each type: as double, int64 or uint64.
 _READ_AS = {
-    **{dtype: ("d", _FLOAT64) for dtype in DTYPES.values() if dtype.kind == "f"},
-    **{dtype: ("i", DTYPES["int64"]) for dtype in DTYPES.values() if is_integer(dtype)},
+    **{d: ("d", _FLOAT64) if is_float(d) else ("i", DTYPES["int64"]) for d in DTYPES.values()},
     DTYPES["uint64"]: ("u", DTYPES["uint64"]),
 }
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
@@ -80,7 +79,8 @@ def decode_around_lists(
 
 def _lift_long_lists(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
     """A long stretch from one colon to the next is a member's value: most likely a tensor."""
-    outline, lifted = [], {}
+    outline: list[bytes] = []
+    lifted = {}
     copied = 0
     start = text.find(b":") + 1
     for _ in range(_MOST_MEMBERS):
@@ -123,7 +123,10 @@ def _read_plain_numbers(text: bytes, dtype: DType) -> Array | None:
         if len(shape) > MAX_RANK or text.translate(None, _NOT_STRUCTURE) != _structure(shape):
             return None
     array = _STRICT.run(numbers.astype, dtype)
-    return array if wide is _FLOAT64 or np.array_equal(array, numbers) else None
+    if dtype.kind == "f":  # Only these casts raise on overflow.
+        return array
+    fits = np.isfinite(array).all() if wide is _FLOAT64 else np.array_equal(array, numbers)
+    return array if fits else None
 
 
 def _structure(shape: list[int]) -> bytes:

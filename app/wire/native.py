@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
+from app.engine.pipeline import MAX_LAUNCHES, unknown_name
 from app.wire import lists, safetensors
 from app.wire.documents import Bytes
 from app.wire.replay import (
-    MAX_LAUNCHES,
     MAX_SESSION_NAME,
     Choices,
     Form,
     Replay,
     Signature,
-    unknown_name,
 )
 from gpu.errors import Code, Failure
 from gpu.pipeline.model import Input
@@ -98,7 +97,7 @@ def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: 
     inputs: dict[str, Any] = {}
     for name, raw in request.inputs.items():
         if (declared := signature.get(name)) is None:
-            raise unknown_name(name, signature)
+            raise unknown_name("input", name, signature)
         if declared.shape is None:
             inputs[name] = lists.read_number(text_of(raw))
         else:
@@ -119,7 +118,7 @@ def read_safetensors(
     inputs: dict[str, Any] = safetensors.read_tensors(body)
     for name, array in inputs.items():
         if (declared := signature.get(name)) is None:
-            raise unknown_name(name, signature)
+            raise unknown_name("input", name, signature)
         if declared.shape is None:
             inputs[name] = to_scalar(array, declared.dtype, name)
         elif array.dtype != declared.dtype:
@@ -175,7 +174,7 @@ def read_state(dtypes: Mapping[str, DType], body: Bytes) -> dict[str, Array]:
     request, text_of = lists.decode_around_lists(_STATE, body)
     for name, raw in request.state.items():
         if name not in dtypes:
-            raise unknown_name(name, dtypes, "state")
+            raise unknown_name("state", name, dtypes)
         arrays[name] = lists.read_tensor(text_of(raw), dtypes[name], name)
     return arrays
 

@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, TypeAlias
 
 from msgspec import Meta, Struct
 
+from app.engine.pipeline import MAX_LAUNCHES
 from app.wire.documents import Bytes
-from gpu.errors import Code, Failure
 from gpu.pipeline.model import Input
-from gpu.pipeline.problems import did_you_mean
-from gpu.pipeline.types import Array, DType, brief
+from gpu.pipeline.types import Array, DType
 
 if TYPE_CHECKING:
     from app.engine.replay import Result
 
 MAX_SESSION_NAME = 200
-MAX_LAUNCHES = 1_000_000_000
 
 Signature: TypeAlias = Mapping[str, Input]
 Mode: TypeAlias = Literal["graph", "eager", "check"]
@@ -57,13 +55,3 @@ class Replay(Struct, gc=False):
     form: Form
     restarts: bool = False
     """The session goes back to its first state before this replay."""
-
-
-def unknown_name(name: str, known: Mapping[str, object], kind: str = "input") -> Failure:
-    return Failure(
-        Code.InvalidParameter,
-        f"there is no {kind} {brief(name)}{did_you_mean(name, known)}",
-        field=name[:80],
-        expected=f"one of {brief(list(known))}" if known else "nothing",
-        got=brief(name),
-    )

@@ -118,7 +118,9 @@ def test_a_sequence_is_a_session(client):
     assert [step(sequence_id=7, sequence_start=True), step(sequence_id=7)] == [1, 2]
     assert step(sequence_id="eight") == 1
     assert step(parameters={"session": "7"}) == 3
-    assert step(sequence_id=7, sequence_start=True) == 1
+    with pytest.raises(triton.InferenceServerException, match="Conflict"):
+        step(sequence_id=7, sequence_start=True, parameters={"if_version": 0})
+    assert [step(sequence_id=7), step(sequence_id=7, sequence_start=True)] == [4, 1]
 
 
 def test_an_error_keeps_its_code_and_id_through_the_client(client, stock):
