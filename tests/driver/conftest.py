@@ -20,12 +20,17 @@ def rig(driver, module):
         yield rig
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def own_rig(binary, cache_dir):
-    """Makes rigs on new software devices, which a test may poison."""
+    """Makes rigs on new software devices, which a test may poison.
+
+    They are kept, since a kernel on a poisoned device may still be reading their pinned pages.
+    """
+    rigs = []
 
     def make(**options):
         device = open_device(select_devices(["software"])[0], cache_dir=cache_dir, **options)
-        return Rig(device, device.load_module(binary.cubin, binary.ptx))
+        rigs.append(Rig(device, device.load_module(binary.cubin, binary.ptx)))
+        return rigs[-1]
 
     return make
