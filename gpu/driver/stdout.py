@@ -22,16 +22,16 @@ class CaughtStdout:
             # Python's own output keeps going where it went.
             sys.__stdout__.flush()
             sys.stdout = os.fdopen(os.dup(_STDOUT), "w", buffering=1)
-        self._pipe, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         with suppress(PermissionError):  # Past the user's quota, a pipe keeps its 64 KiB.
-            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _CAPACITY)
-        os.dup2(writer, _STDOUT)
-        os.close(writer)
+            fcntl.fcntl(self._writer, fcntl.F_SETPIPE_SZ, _CAPACITY)
+        os.dup2(self._writer, _STDOUT)
 
     def take(self) -> str:
+        os.dup2(self._writer, _STDOUT)  # In case a host program has redirected it since.
         self._libc.fflush(self._stream)
         self._libc.clearerr(self._stream)
         try:
-            return os.read(self._pipe, _CAPACITY).decode(errors="replace")
+            return os.read(self._reader, _CAPACITY).decode(errors="replace")
         except BlockingIOError:
             return ""
