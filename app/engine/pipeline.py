@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from gpu.pipeline.document import digest_of
-from gpu.pipeline.program import Program
 
 from app.engine.replay import Done, Options, Replay
 from gpu.errors import Code, Failure
+from gpu.pipeline.document import digest_of
 from gpu.pipeline.plan import Layout, Values
 from gpu.pipeline.problems import did_you_mean
+from gpu.pipeline.program import Program
 from gpu.pipeline.types import misfit
 
 if TYPE_CHECKING:

@@ -10,10 +10,6 @@ from contextlib import asynccontextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gpu.build import build
-from gpu.pipeline.document import check_name, digest_of
-from gpu.pipeline.program import Program
-
 from app.blobs import Blobs
 from app.engine.device import Device
 from app.engine.host_memory import HostMemory
@@ -23,11 +19,14 @@ from app.engine.tasks import spawn
 from app.ownership import Ownership
 from app.settings import Settings
 from app.store.core import Store, StoredPipeline
+from gpu.build import build
 from gpu.compiler.service import Compiler
 from gpu.driver.devices import find_device
 from gpu.errors import Code, Failure
+from gpu.pipeline.document import check_name, digest_of
 from gpu.pipeline.plan import Values
 from gpu.pipeline.problems import Problems
+from gpu.pipeline.program import Program
 
 _BUILDERS = 4
 _MAX_SUBMITS = 64

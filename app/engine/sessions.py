@@ -13,14 +13,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpu.pipeline.program import Program
-
 from app.engine.host_memory import HostMemory
 from app.engine.link import WorkerGone
 from app.engine.pipeline import Pipeline, unknown_name
 from app.engine.replay import Arrays, Outcome, Replay, Result
 from app.ownership import Claim, Ownership
 from gpu.errors import Code, Failure
+from gpu.pipeline.program import Program
 from gpu.pipeline.types import misfit
 from gpu.runtime.arena import whole_pages
 from gpu.runtime.memory import chunks

@@ -9,7 +9,7 @@ from typing import Any
 from gpu.driver.interface import Driver, DriverError, Work
 from gpu.driver.status import Status
 from gpu.errors import Code
-from gpu.pipeline.plan import Block, Launch, Node
+from gpu.pipeline.plan import Address, Block, Copy, Fill, Home, Launch, Node
 from gpu.runtime.binding import Binding, walk
 from gpu.runtime.capture import Graph, capture
 from gpu.runtime.translate import failing_as, translate
@@ -18,6 +18,19 @@ from gpu.runtime.undo import transaction
 
 def _topology(block: Block) -> object:
     return tuple((type(node.op), node.after) for node in block)
+
+
+def _caption(node: Node) -> dict[str, str]:
+    match node.op:
+        case Launch(kernel=kernel):
+            return {"kernel": kernel}
+        case Copy(target, Address(Home.STAGING)):
+            return {"tensor": target.name, "direction": "upload"}
+        case Copy(Address(Home.STAGING), source):
+            return {"tensor": source.name, "direction": "download"}
+        case Copy(target) | Fill(target):
+            return {"tensor": target.name}
+    return {}
 
 
 class Executable:
@@ -86,8 +99,7 @@ class Executable:
                 for handle, kind in self._driver.nodes(part).items():
                     planned = self.nodes[ids[handle]]
                     node = {"id": ids[handle], "kind": kind, "step": planned.step}
-                    if isinstance(planned.op, Launch):
-                        node["kernel"] = planned.op.kernel
+                    node |= _caption(planned)
                     if owner is not None:
                         node["parent"] = owner
                     nodes.append(node)

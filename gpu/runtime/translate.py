@@ -38,10 +38,12 @@ def translate(
         **(error.report | members),
     )
     if failure.code in (Code.GraphLaunch, Code.KernelLaunch):
-        if status in STICKY:
-            failure.status = 422
-        else:
+        if status not in STICKY:
             failure.hint = Code.CudaDriver.value.hint
+            return failure
+        failure.status = 422
+        if error.report.get("line"):
+            failure.hint = "Fix the kernel at `line`, or the sizes that its step passes."
     return failure
 
 
