@@ -58,7 +58,7 @@ class StoredState(NamedTuple):
 
 
 class Claim:
-    """Calls for one session must not overlap. Each raises `WorkerLost` once the claim is void."""
+    """Calls for one session must not overlap. A write on a void claim raises `WorkerLost`."""
 
     def __init__(self, database: Database, pipeline: str, epoch: int, max_sessions: int) -> None:
         self.pipeline = pipeline
@@ -109,7 +109,8 @@ class Claim:
     ) -> None:
         """Checkpoints an open session and marks it clean; `open` it again before changing it.
 
-        None stands for the declared first values. State that is lost needs no call.
+        None stands for the declared first values. State that is lost needs no call, and a void
+        claim has nothing worth saving, so then this does nothing.
         """
         view = memoryview(b"" if data is None else data).cast("B")
 
@@ -124,8 +125,12 @@ class Claim:
                 clean = {"version": version, "schema": schema, "holds": holds, "size": len(view)}
                 self._put(connection, session, {**clean, "opened_by": None})
 
-        for start in range(0, len(view) or 1, CHUNK):
-            await self._fenced(partial(write, start=start))
+        try:
+            for start in range(0, len(view) or 1, CHUNK):
+                await self._fenced(partial(write, start=start))
+        except Failure:
+            if not self.void:
+                raise
         self._opened.discard(session)
 
     async def forget(self, session: str, version: int | None = None) -> int:

@@ -159,8 +159,8 @@ async def test_a_replace_keeps_the_state_and_a_delete_takes_it(owner):
     assert await claim.open("s", "v1") == (1, b"x", None)
 
     await replica.store.delete("p")
-    with fails("WorkerLost"):
-        await claim.save("s", "v1", 2, b"y")
+    await claim.save("s", "v1", 2, b"y")
+    assert not claim.held()
     with fails("NotFound"):
         await replica.ownership.claim("p")
     assert await replica.sql("SELECT 1 FROM state_chunks") == []
@@ -198,7 +198,8 @@ async def test_a_paused_owner_has_stopped_before_it_is_deposed_and_writes_nothin
     assert not old.held()
     new = await heir.ownership.claim("p")
 
-    for write in (old.save("s", "v1", 5, b"late"), old.forget("s"), old.open("t", "v1")):
+    await old.save("s", "v1", 5, b"late")
+    for write in (old.forget("s"), old.open("t", "v1")):
         with fails("WorkerLost"):
             await write
     await old.release()
