@@ -6,13 +6,14 @@ import asyncio
 import builtins
 import logging
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from app.blobs import Blobs
 from app.engine.device import Device
 from app.engine.host_memory import HostMemory
-from app.engine.pipeline import Pipeline, Stats
+from app.engine.pipeline import Pipeline, Signature, Stats, UnknownShape
 from app.engine.processes import Nursery
 from app.engine.registry import Registry
 from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result
@@ -39,12 +40,14 @@ class Engine:
         self._max_queue = settings.max_queue
         self._devices: builtins.list[Device] = []
         self._resources = AsyncExitStack()
+        self._surveyor = ThreadPoolExecutor(1, "survey")
 
     async def start(self) -> None:
         settings = self._settings
         async with AsyncExitStack() as resources:
             self._host = host = HostMemory(int(settings.pinned_limit))
             resources.callback(host.close)
+            resources.callback(self._surveyor.shutdown, wait=False, cancel_futures=True)
             nursery = Nursery(host.descriptor, settings.compile_timeout)
             resources.callback(nursery.close)
             compiler = Compiler(
@@ -90,10 +93,12 @@ class Engine:
             if self._queue.length >= self._max_queue or pipeline.isolated:
                 self._admit(pipeline)
             replay = pipeline.prepare(inputs, options, done)
+        except UnknownShape as unknown:
+            self._queue.length += 1
+            spawn(self._measure_first(unknown.args[0], pipeline, inputs, options, done))
+            return None
         except Exception as error:
-            failure = _as_failure(error)
-            pipeline.blame(failure)
-            return done(failure)
+            return _refuse(pipeline, error, done)
         self._queue.length += 1
         pipeline.references += 1
         if pipeline.takes_turns:
@@ -117,6 +122,25 @@ class Engine:
 
         self.replay(pipeline, inputs, options, done)
         return await future
+
+    async def _measure_first(
+        self,
+        signature: Signature,
+        pipeline: Pipeline,
+        inputs: Mapping[str, Any],
+        options: Options,
+        done: Done,
+    ) -> None:
+        try:
+            shape = await asyncio.get_running_loop().run_in_executor(
+                self._surveyor, pipeline.measure, signature
+            )
+        except Exception as error:
+            return _refuse(pipeline, error, done)
+        finally:
+            self._queue.length -= 1
+        pipeline.remember(signature, shape)
+        return self.replay(pipeline, inputs, options, done)
 
     def _admit(self, pipeline: Pipeline) -> None:
         limit = self._max_queue
@@ -176,7 +200,7 @@ class Engine:
     async def graph(self, pipeline: Pipeline, given: Values) -> dict[str, Any]:
         """With no values, the graph that was captured last."""
         values = pipeline.program.placeholders(given or pipeline.last or {})
-        shape = pipeline.shape(values)
+        shape = await pipeline.shape_for(values)
         holders = (d for d in pipeline.devices if d.main.cache and shape in d.main.cache.pools)
         station = next(holders, pipeline.devices[0]).main
 
@@ -231,6 +255,12 @@ def _require_state(pipeline: Pipeline) -> None:
     if not pipeline.program.state:
         hint = 'Only a pipeline with a "state" section has any.'
         raise Failure(Code.NotFound, f"pipeline '{pipeline.name}' has no state", hint=hint)
+
+
+def _refuse(pipeline: Pipeline, error: Exception, done: Done) -> None:
+    failure = _as_failure(error)
+    pipeline.blame(failure)
+    done(failure)
 
 
 def _as_failure(error: Exception) -> Failure:

@@ -175,7 +175,7 @@ class Device:
 
 class _Rehearsal(Replay):
     def __init__(self, replay: Replay) -> None:
-        shape = replay.pipeline.eager_twin(replay.shape)
+        shape = replay.pipeline.intern(replace(replay.shape, eager=True))
         options = replay.options._replace(mode="eager", outputs=None)
         super().__init__(shape, replay.arrays, replay.scalars, options, lambda outcome: None)
         self.devices = ()

@@ -95,6 +95,10 @@ class GraphCache:
             await self._close_idle(pools)
             await self._unload(pipeline)
 
+    async def unpin(self, slots: tuple[int, ...]) -> None:
+        with suppress(Failure, WorkerGone):
+            await self.link.call(messages.UnpinSlots(slots))
+
     async def evict_idle(self) -> None:
         with suppress(WorkerGone):
             self._owner.evictions += await self._close_idle(list(self.pools.values()))
@@ -185,6 +189,10 @@ class GraphCache:
                 spare = await self._evict()
                 if spare is None or not self._crowded(shape, spare):
                     break
+            if spare and spare.pool.shape.pipeline is not shape.pipeline:
+                # Patches go by an exec's first graph, whose modules must stay loaded.
+                await self._close(spare)
+                spare = None
             return await self._open(pool, values, spare)
 
         lane: Lane = await self._with_room(shape.pipeline, attempt)

@@ -140,10 +140,16 @@ class Link(asyncio.Protocol):
         if self._command_timer:
             self._command_timer.cancel()
         if self._answers:
-            limit = self._settings.compile_timeout
-            self._command_timer = self._loop.call_later(limit, self._command_overdue, limit)
+            self._command_timer = self._loop.call_later(
+                self._settings.compile_timeout, self._command_overdue, perf_counter_ns()
+            )
 
-    def _command_overdue(self, limit: float) -> None:
+    def _command_overdue(self, began: int) -> None:
+        if any(replay.launched < began for replay in self._in_flight()):
+            # Freeing memory may wait for running kernels, which have a deadline of their own.
+            self._watch_command()
+            return
+        limit = self._settings.compile_timeout
         detail = f"loading or capturing the pipeline took more than {limit:g} s"
         hint = "Make the pipeline smaller, or raise --compile-timeout."
         failure = Failure(Code.Timeout, detail, hint=hint, stage="load", limit=limit)

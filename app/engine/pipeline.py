@@ -8,9 +8,8 @@ import struct
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -34,6 +33,12 @@ _STRIKE_SECONDS = 60
 _CLEAN_RUN = 1000
 
 _numbers = itertools.count(1)
+
+Signature: TypeAlias = tuple[
+    tuple[tuple[int, ...], ...], tuple[int | float, ...], tuple[str, ...], bool
+]
+"""What a request's shape follows from: its inputs' shapes, its structural scalars, the buffers
+that it wants back, and whether it is eager."""
 
 
 @dataclass
@@ -65,6 +70,10 @@ class Shape:
     layout: Layout
     dims: Values
     eager: bool
+
+
+class UnknownShape(Exception):
+    """Working it out may take long: `measure` it in a thread, `remember` it, and prepare again."""
 
 
 class Pipeline:
@@ -114,7 +123,7 @@ class Pipeline:
         self._structural = [program.scalars.index(name) for name in program.structural]
         self._default_scalars: tuple[int | float, ...] | None = None
         self._shapes: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
-        self._find_shape = lru_cache(_SHAPES_REMEMBERED)(self._work_out_shape)
+        self._known: dict[Signature, Shape] = {}
         self._strikes: deque[float] = deque(maxlen=_STRIKES)
         self._clean_run = 0
 
@@ -147,34 +156,39 @@ class Pipeline:
         structural = tuple([scalars[at] for at in self._structural]) if self._structural else ()
         plain = options.mode == "graph" and options.outputs is None and options.launches == 1
         buffers = () if plain else self._check_options(options)
-        shape = self._find_shape(tuple(shapes), structural, buffers, options.mode != "graph")
+        signature = tuple(shapes), structural, buffers, options.mode != "graph"
+        if (shape := self._known.get(signature)) is None:
+            if self.program.slow_layout:
+                raise UnknownShape(signature)
+            shape = self.remember(signature, self.measure(signature))
         if options.fits:
             outputs = shape.layout.outputs
             wanted = options.outputs
             options.fits(outputs if wanted is None else {name: outputs[name] for name in wanted})
         return Replay(shape, arrays, self._pack(*scalars), options, done)
 
-    def shape(self, values: Values, buffers: tuple[str, ...] = (), eager: bool = False) -> Shape:
-        layout = self.program.layout(values, buffers)
-        dims = {name: values[name] for name in self.program.dims}
-        fresh = Shape(self, layout, dims, eager)
-        return self._shapes.setdefault((layout.key, buffers, eager), fresh)
-
-    def eager_twin(self, shape: Shape) -> Shape:
-        twin = replace(shape, eager=True)
-        return self._shapes.setdefault((shape.layout.key, (), True), twin)
-
-    def _work_out_shape(
-        self,
-        shapes: tuple[tuple[int, ...], ...],
-        structural: tuple[int | float, ...],
-        buffers: tuple[str, ...],
-        eager: bool,
-    ) -> Shape:
+    def measure(self, signature: Signature) -> Shape:
+        """Safe in any thread."""
+        shapes, structural, buffers, eager = signature
         names = (name for name, _, _ in self._tensors)
         dims = self.program.read_dims(dict(zip(names, shapes, strict=True)))
         scalars = dict(zip(self.program.structural, structural, strict=True))
-        return self.shape({**dims, **scalars}, buffers, eager)
+        return Shape(self, self.program.layout({**dims, **scalars}, buffers), dims, eager)
+
+    def remember(self, signature: Signature, measured: Shape) -> Shape:
+        if len(self._known) >= _SHAPES_REMEMBERED:
+            del self._known[next(iter(self._known))]
+        shape = self._known[signature] = self.intern(measured)
+        return shape
+
+    async def shape_for(self, values: Values) -> Shape:
+        """For a capture that no request asked for."""
+        layout = await asyncio.to_thread(self.program.layout, values)
+        dims = {name: values[name] for name in self.program.dims}
+        return self.intern(Shape(self, layout, dims, eager=False))
+
+    def intern(self, shape: Shape) -> Shape:
+        return self._shapes.setdefault((shape.layout.key, shape.eager), shape)
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         known = self.program.inputs

@@ -223,7 +223,7 @@ async def _warm_on(device: Device, pipeline: Pipeline) -> None:
 
     async def capture(given: Values) -> None:
         values = program.placeholders(given)
-        shape = pipeline.shape(values)
+        shape = await pipeline.shape_for(values)
         await device.main.command(lambda cache: cache.warm(shape, values))
 
     await device.main.command(lambda cache: cache.load(pipeline))

@@ -13,10 +13,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from app.engine.device import Device
 from app.engine.host_memory import HostMemory
 from app.engine.link import WorkerGone
 from app.engine.pipeline import Pipeline, unknown_name
 from app.engine.replay import Arrays, Outcome, Replay, Result
+from app.engine.tasks import spawn
 from app.ownership import Claim, Ownership
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
@@ -35,6 +37,8 @@ _stamps = itertools.count(1)
 class Session:
     name: str
     schema: str
+    devices: set[Device]
+    """Those whose workers may have pinned its slots."""
     size: int
     memory: int
     current: int
@@ -92,6 +96,7 @@ class Sessions:
 
             source = NOWHERE if self._on_device else session.current
             target = NOWHERE if stays or options.mode == "check" else session.spare
+            session.devices.update(replay.devices)
             replay.move = StateMove(source, target, session.stamp, next(_stamps))
             await replay.run(partial(self._commit, claim, session, replay))
 
@@ -228,7 +233,7 @@ class Sessions:
         except Failure:
             await pipeline.devices[0].relieve()
             memory = self._host.allocate("state", 2 * slot)
-        return Session(name, pipeline.schema, size, memory, memory, memory + slot)
+        return Session(name, pipeline.schema, set(), size, memory, memory, memory + slot)
 
     async def _fill_if_blank(self, session: Session, program: Program) -> None:
         if session.blank:
@@ -247,7 +252,13 @@ class Sessions:
         if session := self._open.pop(name, None):
             if self._on_device and self._on_device[1] is session:
                 self._let_go()
-            self._host.free(session.memory)
+            spawn(self._free(session))
+
+    async def _free(self, session: Session) -> None:
+        slots = session.current, session.spare
+        caches = [cache for device in session.devices for cache in device.caches()]
+        await asyncio.gather(*(cache.unpin(slots) for cache in caches))
+        self._host.free(session.memory)
 
     def _drop_all(self) -> None:
         for name in list(self._open):

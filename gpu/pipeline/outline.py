@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
@@ -77,6 +78,15 @@ class Outline:
             *(measure.names for measure in self.measures),
             *(loop.count.names | loop.body.names for loop, _ in self.loops),
         )
+
+    @property
+    def effort(self) -> float:
+        """How many sizes a survey evaluates; unbounded if they vary with a loop's rounds."""
+        loops = (
+            math.inf if loop.variable in loop.body.names else 1 + loop.body.effort
+            for loop, _ in self.loops
+        )
+        return len(self.checks) + len(self.measures) + sum(loops)
 
     def survey(self, values: Values, sizes: list[Hashable], room: int, limit: int) -> int:
         """Checks it, adds its sizes to `sizes`, and returns its nodes, which must fit in `room`."""

@@ -32,6 +32,7 @@ from gpu.pipeline.unroll import unroll
 
 _HOST_ALIGNMENT = 64
 _STATUS_SIZE = 4
+_QUICK_SIZES = 200
 
 
 class Program:
@@ -96,6 +97,8 @@ class Program:
         self._tasks = tasks
         self._outline = Outline.of(tasks, set(self.dims), set(self.structural))
         self._max_nodes = max_nodes
+        self.slow_layout = self._outline.effort + len(self._types) > _QUICK_SIZES
+        """Whether `layout` may take more than about a millisecond."""
 
     def check_scalars(self, given: Mapping[str, object]) -> tuple[int | float, ...]:
         """Their values in the order of `scalars`, with the defaults filled in."""

@@ -30,7 +30,10 @@ class EagerLane(Lane):
             if self.layout.status is not None:
                 self._raise_alarm(self.layout.status)
         if move is not STATELESS:
-            self.resident.commit_state(move, self.stream)
+            self.resident.store_state(move, self.stream)
+            with failing_as(Code.DeviceToHost):
+                self._driver.synchronize(self.stream)
+            self.resident.stamp = move.next_stamp
         stdout, findings = self._driver.take_stdout(), list(self._findings.values())
         return FinishedEagerly(lane, perf_counter_ns() - started, stdout, findings)
 

@@ -10,7 +10,6 @@ from time import perf_counter_ns
 from gpu.driver.interface import DriverError, Memset
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Home, Launch, Layout, Values
-from gpu.runtime.arena import whole_pages
 from gpu.runtime.binding import Binding, walk
 from gpu.runtime.executable import Executable
 from gpu.runtime.messages import STATELESS, Site, StateMove
@@ -43,9 +42,8 @@ class Lane:
             for name, size in self.plan.tensors.items():
                 addresses[Home.LANE, name] = resident.memory.allocate(name, size, self._undo)
             addresses[Home.STAGING, ""] = host = resident.arena.address + staging
-            with failing_as(Code.MemoryAllocation, field="staging"):
-                driver.pin(host, whole_pages(layout.size))
-            self._undo.callback(driver.unpin, host)
+            resident.memory.pin("staging", host, layout.size)
+            self._undo.callback(resident.memory.unpin, host)
             with failing_as(Code.StreamCreate):
                 self.stream = driver.create_stream()
             self._undo.callback(driver.destroy_stream, self.stream)
@@ -144,7 +142,7 @@ class GraphLane(Lane):
                 self._launch()
             return False
         if self._move is not STATELESS:
-            self.resident.commit_state(self._move, self.stream)
+            self.resident.stamp = self._move.next_stamp
         return True
 
     def _launch(self) -> None:
@@ -155,6 +153,8 @@ class GraphLane(Lane):
             for _ in range(min(self._launches, _LAUNCHES_QUEUED)):
                 self._driver.launch(self.executable.handle, self.stream)
                 self._launches -= 1
+        if not self._launches and self._move is not STATELESS:
+            self.resident.store_state(self._move, self.stream)
 
     def _patch(self) -> None:
         scalars, values = bytes(self._scalars), self._requested_values()

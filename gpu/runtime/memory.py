@@ -13,6 +13,7 @@ from gpu.driver.interface import Driver, DriverError, Memcpy
 from gpu.driver.status import Status
 from gpu.errors import Code, Failure, in_bytes
 from gpu.pipeline.plan import Contents, Extent, Repeated
+from gpu.runtime.arena import whole_pages
 from gpu.runtime.translate import failing_as, translate
 
 _CHUNK = 8 << 20
@@ -70,6 +71,7 @@ class DeviceMemory:
         self.limit = min(limit or free, free - free // 16)
         self.used = 0
         self.allocations: dict[int, Allocation] = {}
+        self._pinned: set[int] = set()
         self._blob_tensors: dict[Contents, int] = {}
         self._users: Counter[Contents] = Counter()
 
@@ -93,6 +95,18 @@ class DeviceMemory:
         if is_new:
             self._fill(field, self._blob_tensors[contents], contents)
         return self._blob_tensors[contents]
+
+    def pin(self, field: str, address: int, size: int) -> None:
+        """Host memory, from a page's start. It may be pinned already."""
+        if address not in self._pinned:
+            with failing_as(Code.MemoryAllocation, field=field):
+                self._driver.pin(address, whole_pages(size))
+            self._pinned.add(address)
+
+    def unpin(self, address: int) -> None:
+        if address in self._pinned:
+            self._pinned.remove(address)
+            self._driver.unpin(address)
 
     def copy(self, work: Memcpy) -> None:
         """Returns when it is done."""

@@ -111,13 +111,29 @@ class SaveState:
 
 
 @dataclass(frozen=True)
+class UnpinSlots:
+    """Comes before the server gives a session's memory to anything else."""
+
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Locate:
     """Asks what a lane is running."""
 
     lane: int
 
 
-Command = LoadProgram | UnloadProgram | OpenLane | CloseLane | DescribeGraph | SaveState | Locate
+Command = (
+    LoadProgram
+    | UnloadProgram
+    | OpenLane
+    | CloseLane
+    | DescribeGraph
+    | SaveState
+    | UnpinSlots
+    | Locate
+)
 
 
 # From a worker

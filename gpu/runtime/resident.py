@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from gpu.driver.interface import Driver, Memcpy
+from gpu.driver.interface import Driver, DriverError, Memcpy
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Home, Launch
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena
 from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.messages import NOWHERE, StateMove
-from gpu.runtime.translate import failing_as
+from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
 Addresses = dict[tuple[Home, str], int]
@@ -77,30 +75,32 @@ class Resident:
             self._require(move.stamp)
         stale, self.stamp = self.stamp != move.stamp, 0
         if stale:
-            self._copy_state(Code.HostToDevice, stream, move.source, Memcpy)
+            self._copy_state(stream, move.source, to_device=True)
 
-    def commit_state(self, move: StateMove, stream: int) -> None:
-        self.stamp = move.next_stamp
+    def store_state(self, move: StateMove, stream: int) -> None:
+        """Queues the checkpoint. It is safe before success is known: the slot is a spare."""
         if move.target != NOWHERE:
-            self.save_state(move.next_stamp, move.target, stream)
+            self._copy_state(stream, move.target, to_device=False)
 
-    def save_state(self, stamp: int, target: int, stream: int) -> None:
+    def save_state(self, stamp: int, slot: int) -> None:
         self._require(stamp)
-        self._copy_state(
-            Code.DeviceToHost, stream, target, lambda device, host, size: Memcpy(host, device, size)
-        )
+        self._copy_state(self.memory.stream, slot, to_device=False)
+        with failing_as(Code.DeviceToHost):
+            self.driver.synchronize(self.memory.stream)
 
     def _require(self, stamp: int) -> None:
         if self.stamp != stamp:
             raise Failure(Code.StateLost, "it has no checkpoint, and its worker has restarted")
 
-    def _copy_state(
-        self, code: Code, stream: int, slot: int, copy: Callable[[int, int, int], Memcpy]
-    ) -> None:
-        for name, region in self.program.state.items():
-            if region.size:
-                host = self.arena.address + slot + region.offset
-                with failing_as(code, field=name):
-                    work = copy(self.addresses[Home.STATE, name], host, region.size)
-                    self.driver.enqueue(stream, work)
-                    self.driver.synchronize(stream)
+    def _copy_state(self, stream: int, slot: int, *, to_device: bool) -> None:
+        start = self.arena.address + slot
+        self.memory.pin("state", start, self.program.state_size)
+        for name, (_, _, offset, size) in self.program.state.items():
+            ends = self.addresses[Home.STATE, name], start + offset
+            target, source = ends if to_device else reversed(ends)
+            try:
+                if size:
+                    self.driver.enqueue(stream, Memcpy(target, source, size))
+            except DriverError as error:
+                code = Code.HostToDevice if to_device else Code.DeviceToHost
+                raise translate(error, code, field=name) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import select
@@ -46,6 +47,7 @@ def serve(
 ) -> None:
     """Runs until the server hangs up or kills us."""
     sys.setswitchinterval(_GIL_TURN)
+    gc.set_threshold(50_000)  # A large plan is many objects and no cycles.
     try:
         with failing_as(Code.DeviceInit):
             driver = open_device(

@@ -45,7 +45,10 @@ class Workshop:
                     assert isinstance(described, GraphLane)
                     return described.executable.describe()
                 case messages.SaveState(program, stamp, target):
-                    self._programs[program].save_state(stamp, target, self.memory.stream)
+                    self._programs[program].save_state(stamp, target)
+                case messages.UnpinSlots(slots):
+                    for slot in slots:
+                        self.memory.unpin(self._arena.address + slot)
                 case messages.Locate(lane):
                     return self.lanes[lane].site
                 case _:
