@@ -49,6 +49,9 @@ S8, S16, S32, S64 = (Type("s", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 POINTER = Type("p", 64)
 
+ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" "probe-stack"="inline-asm" }'
+"""For functions marked `#0`."""
+
 Term: TypeAlias = "Value | int | float"
 
 

@@ -21,6 +21,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def _host() -> tuple[llvm.Target, str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.set_option("", "-enable-epilogue-vectorization=false")  # a third copy of every loop
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
@@ -31,22 +32,26 @@ def _machine(level: int) -> llvm.TargetMachine:
 
 
 def compile_ir(ir: str, level: int = 2) -> bytes:
-    """An object file for this CPU. LLVM works without the GIL."""
+    """An object file for this CPU. Level 2 vectorizes; 0 is quickest. LLVM releases the GIL."""
     with (
         _machine(level) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(ir, context) as module,
+        llvm.create_pipeline_tuning_options(speed_level=level) as tuning,
     ):
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        with llvm.create_pipeline_tuning_options(speed_level=level) as tuning:
-            tuning.loop_vectorization = level > 1
-            with (
-                llvm.create_pass_builder(machine, tuning) as builder,
-                builder.getModulePassManager() as passes,
-            ):
+        tuning.loop_vectorization = level > 1
+        with llvm.create_pass_builder(machine, tuning) as builder:
+            passes = builder.getModulePassManager()
+            try:
+                if not level:
+                    passes.add_sroa_pass()
                 passes.run(module, builder)
+            finally:
+                llvm.NewPassManager._dispose(passes)  # llvmlite's `close` inherits the wrong one
+                passes.detach()
         return bytes(machine.emit_object(module))
 
 
@@ -54,9 +59,7 @@ class Library:
     """An object file, loaded. It may call the C library. Its code lives until `close`."""
 
     def __init__(self, image: bytes) -> None:
-        self._context = llvm.create_context()
-        empty = llvm.parse_assembly("", self._context)
-        self._engine = llvm.create_mcjit_compiler(empty, _machine(0))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(0))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(image))
         self._engine.finalize_object()
 
@@ -68,7 +71,6 @@ class Library:
 
     def close(self) -> None:
         self._engine.close()
-        self._context.close()
 
 
 def load_ir(ir: str, cache_dir: Path | None = None) -> Library:

@@ -26,6 +26,12 @@ def warm() -> None:
     routine("sync_threads")
 
 
+def _effort(ptx: str, ir: str) -> int:
+    """How hard LLVM may work, so that no module takes much over a second for each 1,000 lines."""
+    growth = ir.count("\n") / max(ptx.count("\n"), 1000)
+    return 2 if growth < 10 else 1 if growth < 20 else 0
+
+
 class Scratch:
     """The memory that one executor thread runs its blocks in."""
 
@@ -65,6 +71,7 @@ class Function:
         program.checks = (abi.Check * len(checks))(*checks)
         program.static_shared = image.dynamic_start
         program.parameter_size = sum(image.parameters[-1]) if image.parameters else 0
+        program.saved_size = image.saved_size
         program.local_size, program.local_stride = image.local_size, image.local_stride
 
     def pack(
@@ -153,7 +160,9 @@ class Loader:
     def load(self, ptx: str) -> Module:
         def compile() -> bytes:
             ir, image = lower(ptx, checking=self.checking)
-            return pickle.dumps((image, jit.compile_ir(ir, 1 if self.checking else 2)))
+            return pickle.dumps(
+                (image, jit.compile_ir(ir, 0 if self.checking else _effort(ptx, ir)))
+            )
 
         key = f"{source_digest()} {self.checking} {ptx}"
         return Module(self, *pickle.loads(jit.cached(self.cache_dir, key, compile)))

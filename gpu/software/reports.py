@@ -12,7 +12,7 @@ from gpu.software.memory import FIRST_SLOT, READ_ONLY, Memory, slot_of
 from gpu.software.native import abi, barriers, checker
 from gpu.software.printf import ThreadView
 from gpu.software.ptx.addressing import WINDOWS
-from gpu.software.ptx.image import Access, KernelImage, SourceLine
+from gpu.software.ptx.image import Access, Follower, KernelImage, SourceLine
 
 _SPACES = {slot: space for space, slot in WINDOWS.items()}
 
@@ -25,11 +25,11 @@ def describe_fault(block: abi.Block, kernel: KernelImage, memory: Memory, call: 
         status, what = int(Status.LAUNCH_FAILED), _deadlock(block, kernel)
     else:
         status, source, failure, alignment = kernel.checks[block.failed_check]
-        address = block.culprit[thread] % 2**64
+        address = block.culprit[1][thread] << 32 | block.culprit[0][thread]
         if address % alignment:
             status = Status.MISALIGNED_ADDRESS
         if isinstance(failure, Access):
-            what, allocation = _bad_access(block, memory, failure, address)
+            what, source, allocation = _bad_access(block, memory, failure, address, source)
             report |= {"allocation": allocation} if allocation else {}
         elif status == Status.ASSERT:
             condition = ThreadView(memory, block, thread).text(address).decode(errors="replace")
@@ -62,11 +62,13 @@ def _deadlock(block: abi.Block, kernel: KernelImage) -> str:
     return f"is in a deadlock: it waits at a {kind} for threads that can never come"
 
 
-def _bad_access(block: abi.Block, memory: Memory, access: Access, address: int) -> tuple[str, int]:
-    """What the thread did, and the allocation that it did it to, if any."""
+def _bad_access(
+    block: abi.Block, memory: Memory, access: Access, address: int, source: SourceLine
+) -> tuple[str, SourceLine, int]:
+    """What the thread did, where in the code, and to which allocation, if any."""
     if access.space == "condition":
-        return "gave cudaGraphSetConditional a handle that is not one", 0
-    did = f"{'wrote' if access.writes else 'read'} {access.size} byte{'s' * (access.size > 1)}"
+        return "gave cudaGraphSetConditional a handle that is not one", source, 0
+    verb, width = "wrote" if access.writes else "read", access.size
     slot = WINDOWS.get(access.space) or slot_of(address)
     allocation = 0
     if access.space in WINDOWS or (access.space == "generic" and slot in _SPACES):
@@ -81,7 +83,7 @@ def _bad_access(block: abi.Block, memory: Memory, access: Access, address: int) 
         start = allocation | address & READ_ONLY
     else:
         pointer = "a null pointer" if address < 1 << 20 else "a wild pointer"
-        return f"{did} through {pointer} ({address:#x})", 0
+        return f"{verb} through {pointer} ({address:#x})", source, 0
     offset = (address - start + 2**63) % 2**64 - 2**63
     if address % access.size:
         why = f"which is misaligned: not a multiple of {access.size}"
@@ -89,7 +91,12 @@ def _bad_access(block: abi.Block, memory: Memory, access: Access, address: int) 
         why = "which it may only read"
     else:
         why = f"which has {size} bytes"
-    return f"{did} at offset {offset} of {name}, {why}", allocation
+        members = [Follower(0, width, source), *access.followers]
+        outside = (each for each in members if not 0 <= offset + each.distance <= size - each.size)
+        distance, width, source = next(outside, members[0])
+        offset += distance
+    did = f"{verb} {width} byte{'s' * (width > 1)} at offset {offset} of {name}"
+    return f"{did}, {why}", source, allocation
 
 
 def _variable_name(symbol: str | None) -> str | None:

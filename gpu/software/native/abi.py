@@ -77,6 +77,7 @@ class Program(Structure):
         ("checking", c_int64),
         ("static_shared", c_int64),
         ("parameter_size", c_int64),
+        ("saved_size", c_int64),
         ("local_size", c_int64),
         ("local_stride", c_int64),
     ]
@@ -115,11 +116,11 @@ class Block(Structure):
         ("ticket", c_uint32 * ROW),  # a warp operation's mask, or a barrier's number and count
         ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
         ("taken", c_uint32 * ROW * 4),  # and what they get back
+        ("culprit", c_uint32 * ROW * 2),  # the address in a failed check, as two words
+        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
+        ("shared", c_uint8 * MAX_SHARED),
         ("matrix", c_double * ROW * MATRIX_ROWS),
         ("tile", c_double * 2048),
-        ("culprit", c_int64 * ROW),  # the address in a failed check
-        ("shared", c_uint8 * MAX_SHARED),
-        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
         ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
         ("history", History * MAX_SHARED),
         ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
@@ -131,6 +132,7 @@ class Block(Structure):
         ("shape", c_uint32 * 3),
         ("index", c_uint32 * 3),
         ("live", c_int64),  # the threads from this one on have exited
+        ("resident", c_int64),  # how many bytes of this structure have pages behind them
         ("time", c_int64),
         ("all_met", c_int64),
         ("failed_check", c_int64),

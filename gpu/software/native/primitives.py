@@ -65,6 +65,34 @@ def lowest_state(states: Value, warp: Value, floor: Value) -> Value:
 
 
 @primitive
+def permute(targets: Value, sources: Value, lanes: Value, warp: Value) -> Value:
+    """Each lane's target becomes the source of the lane that it names.
+
+    LLVM finds the CPU's own instruction only for half a warp, picked one element at a time.
+    """
+    half = WARP // 2
+    vector = f"<{half} x i32>"
+    low, high = (
+        _vector(warp, f"load {vector}, {sources + (warp + at) * 4}, align 4") for at in (0, half)
+    )
+    for at in (0, half):
+        wanted = _vector(warp, f"load {vector}, {lanes + (warp + at) * 4}, align 4")
+        within = _vector(warp, f"and {vector} {wanted}, splat (i32 {half - 1})")
+        picks = []
+        for source in (low, high):
+            picked = "poison"
+            for lane in range(half):
+                index = _vector(warp, f"extractelement {vector} {within}, i32 {lane}")
+                word = _vector(warp, f"extractelement {vector} {source}, i32 {index}")
+                picked = _vector(warp, f"insertelement {vector} {picked}, i32 {word}, i32 {lane}")
+            picks.append(f"{vector} {picked}")
+        is_low = _vector(warp, f"icmp eq {vector} {wanted}, {within}")
+        result = _vector(warp, f"select <{half} x i1> {is_low}, {', '.join(picks)}")
+        warp.builder.do(f"store {vector} {result}, {targets + (warp + at) * 4}, align 4")
+    return warp
+
+
+@primitive
 def first_lane(lanes: Value) -> Value:
     return lanes.trailing_zeros()
 

@@ -26,6 +26,11 @@ def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
     """Returns 0, or the status of the first fault."""
     program = launch.program
     shared = program.static_shared + launch.dynamic_shared
+    # A masked access to a page that was never touched is slow, even when it accesses nothing.
+    needed = address_of(block.saved) - address_of(block) + program.saved_size
+    if needed > block.resident:
+        block.resident = needed
+        fill_with_junk(block, needed)
     block.launch = launch
     block.program = launch.program[0]
     block.sites = program.sites[0]
@@ -64,39 +69,35 @@ def run_block(block: Block, threads: int) -> int:
     for barrier in range(16):
         block.arrived[barrier] = 0
     set_lanes(block.state, (threads - 1) & -WARP, EXITED)
-    if not block.sites[0].region(block, 0, 0, 0):
-        return 0
-
-    floor = 0
+    state = block.sites[0].region(block)
     sweeping = False
-    stuck = True
-    while True:
-        state = next_state(block, floor)
+    while state != EXITED:
         if state < 0:
             return fail(block)
-        if state == EXITED:
-            if not floor:
-                return 0
-            if stuck:
-                return deadlock(block)
-            floor = 0
-            sweeping = False
-            stuck = True
-            continue
         site = block.sites[state >> 1]
-        floor = state + 1
-        if state & READY or site.release(block, state, 0, 0):
-            site.region(block, 0, 0, 0)
-            floor = (state | READY) + 1
+        if state & READY or site.release(block, state):
+            lowest = site.region(block)
+            drop_exited_warps(block)
             sweeping |= site.polls
-            stuck = not sweeping
             if not sweeping:
-                floor = 0
+                state = lowest
+                continue
+            state |= READY
+        state = next_state(block, state + 1)
+        if state == EXITED:
+            if not sweeping:
+                return deadlock(block)
+            sweeping = False
+            state = next_state(block, 0)
+    return 0
+
+
+def drop_exited_warps(block: Block) -> None:
+    while block.live and lanes_equal(block.state, (block.live - 1) & -WARP, EXITED) == ALL_LANES:
+        block.live = (block.live - 1) & -WARP
 
 
 def next_state(block: Block, floor: int) -> int:
-    while block.live and lanes_equal(block.state, (block.live - 1) & -WARP, EXITED) == ALL_LANES:
-        block.live = (block.live - 1) & -WARP
     lowest = EXITED
     for warp in range(0, block.live, WARP):
         lowest = min(lowest, lowest_state(block.state, warp, floor))
@@ -110,7 +111,7 @@ def fail(block: Block) -> int:
     block.failed_thread = thread
     block.failed_check = ~block.state[thread]
     check = block.program.checks[block.failed_check]
-    status: int = _MISALIGNED if block.culprit[thread] & (check.alignment - 1) else check.status
+    status: int = _MISALIGNED if block.culprit[0][thread] & (check.alignment - 1) else check.status
     return status
 
 

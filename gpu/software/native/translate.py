@@ -17,7 +17,7 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gpu.software.ir import F64, POINTER, S32, S64, U8, U16, U32, Builder, Type, Value
+from gpu.software.ir import F64, POINTER, S32, S64, U8, U16, U32, ATTRIBUTES, Builder, Type, Value
 
 _SCALARS: dict[Any, Type] = {
     ctypes.c_uint8: U8,
@@ -87,7 +87,7 @@ def translate(exported: Iterable[Callable[..., int | None]]) -> str:
     public = len(pending)
     for index, function in enumerate(pending):  # grows as calls are found
         _Function(builder, function, pending).emit("" if index < public else "internal")
-    return "\n".join((*builder.declarations.values(), *builder.lines))
+    return "\n".join((ATTRIBUTES, *builder.declarations.values(), *builder.lines))
 
 
 class _Function:
@@ -112,7 +112,7 @@ class _Function:
                 self.assign(name, formal if hint is int else Place(formal, hint))
             (definition,) = ast.parse(inspect.getsource(self.function)).body
             self.run(typing.cast(ast.FunctionDef, definition).body)
-        header = f"define {linkage} i64 @{self.function.__name__}({', '.join(formals)}) nounwind {{"
+        header = f"define {linkage} i64 @{self.function.__name__}({', '.join(formals)}) #0 {{"
         self.builder.lines += [header, *self.cells, *body, "ret i64 0", "}"]
 
     def assign(self, name: str, content: Value | Place) -> None:

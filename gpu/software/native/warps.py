@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from gpu.software.native.abi import ALL_LANES, EXITED, READY, WARP, Block
 from gpu.software.native.checker import order_lanes
-from gpu.software.native.primitives import first_lane, fma, lanes_equal, make_ready, set_lanes
+from gpu.software.native.primitives import (
+    first_lane,
+    fma,
+    lanes_equal,
+    make_ready,
+    permute,
+    set_lanes,
+)
 
 # The low byte of a reduction's `operation`.
 ADD, MIN, MAX, SIGNED_MIN, SIGNED_MAX, AND, OR, XOR = range(8)
@@ -75,12 +82,11 @@ def ballot(block: Block, warp: int, group: int) -> None:
 def shuffle(block: Block, warp: int, group: int) -> None:
     """A lane that reads from one outside the group gets 0; the ISA leaves it undefined."""
     if group == ALL_LANES:
-        for thread in range(warp, warp + WARP):
-            block.taken[0][thread] = block.given[0][warp + block.given[1][thread]]
+        permute(block.taken[0], block.given[0], block.given[1], warp)
         return
     for lane in range(WARP):
         if group >> lane & 1:
-            source = block.given[1][warp + lane]
+            source = block.given[1][warp + lane] % WARP
             block.taken[0][warp + lane] = block.given[0][warp + source] * (group >> source & 1)
 
 

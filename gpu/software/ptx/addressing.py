@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gpu.driver.status import Status
 from gpu.software import memory
@@ -10,7 +10,7 @@ from gpu.software.ir import POINTER, U32, U64, Value
 from gpu.software.native import checker
 from gpu.software.native.translate import Place
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter
-from gpu.software.ptx.image import Access, CheckInfo, Wait
+from gpu.software.ptx.image import Access, CheckInfo, Follower, Wait
 from gpu.software.ptx.step import Step
 from gpu.software.ptx.syntax import TYPE_BITS, Address, Register, Variable
 
@@ -24,6 +24,7 @@ _SPELLINGS = (
     *("global", "const", "local", "param", "param::entry", "param::func"),
     *("shared", "shared::cta", "shared::cluster"),  # a block is a cluster of one
 )
+_WIDEST_SPAN = 1 << 24
 
 
 class _Bounds(NamedTuple):
@@ -63,6 +64,7 @@ class Target:
         if writes and space in ("param", "const"):
             raise step.malformed(f"cannot write to .{space}")
         self.space = space
+        self.root = self.emitter.origins[self.emitter.function].root(operand.base)
 
     def address(self) -> Value:
         base, offset = self.operand.base, self.operand.offset
@@ -76,7 +78,15 @@ class Target:
         """Checks one aligned access. In check mode it waits, so call it before reading operands."""
         if self.emitter.checking and self.space in ("shared", "generic"):
             self._inspect(size, strong)
-        return self._direct(size) or self.at(self.address(), size)
+        if direct := self._direct(size):
+            return direct
+        base, spans = self.operand.base, self.emitter.block.spans
+        version = self.emitter.get(base).name if isinstance(base, Register) else None
+        key = base, version, self.space, self.writes
+        if key in spans and (pointer := cast(_Span, spans[key]).extend(self.operand.offset, size)):
+            return pointer
+        span = spans[key] = _Span(self, size)
+        return span.pointer
 
     def _direct(self, size: int) -> Value | None:
         """A parameter named outright is checked now, and needs no check when the kernel runs."""
@@ -91,53 +101,62 @@ class Target:
 
     def at(self, address: Value, size: int, length: Value | None = None) -> Value:
         """Checks `size` bytes, or `length` bytes that are aligned to `size`."""
-        access = Access(self.space, size, self.writes)
-        root = self.emitter.origins[self.emitter.function].root(self.operand.base)
+        return self.check(address, self.describe(size), length)
+
+    def describe(self, size: int) -> Access:
+        """Shared and local variables have bounds of their own, where their place is constant."""
+        access, root, layout = (
+            Access(self.space, size, self.writes, []),
+            self.root,
+            self.emitter.layout,
+        )
+        on_stack = self.space == "local" and layout.frames[self.emitter.function].recursive
+        if self.space not in WINDOWS or on_stack:
+            return access
+        if not isinstance(root, Variable) or self.step.space_of(root) != self.space:
+            return access
+        length = None if root.extern and self.space == "shared" else root.size
+        return access._replace(variable=root.name, start=layout.offsets[root], length=length)
+
+    def check(
+        self, address: Value, access: Access, length: Value | None, start: Value | None = None
+    ) -> Value:
+        emitter, root = self.emitter, self.root
         if self.space in WINDOWS:
-            bounds = _window(self.emitter, self.space)
-            if isinstance(root, Variable) and self.step.space_of(root) == self.space:
-                bounds, access = self._narrow(bounds, root, access)
-        elif isinstance(root, Register) or (root and root.space not in WINDOWS):
-            holder = root
-            bounds = self.emitter.hoisted(
-                ("bounds", holder, self.writes),
-                lambda: look_up(self.emitter, self.step.value(holder, U64), self.writes),
+            host, size = _window(emitter, self.space)
+            size = size - access.start if access.length is None else size.like(access.length)
+            bounds = _Bounds(size.like(access.start), host + access.start, size)
+        elif root and (isinstance(root, Register) or root.space not in WINDOWS):
+            bounds = emitter.hoisted(
+                ("bounds", root, self.writes),
+                lambda: look_up(emitter, self.step.value(root, U64), self.writes),
             )
         else:
-            bounds = look_up(self.emitter, address, self.writes, generic=self.space == "generic")
-        return checked(self.emitter, bounds, address, access, length)
-
-    def _narrow(self, whole: _Bounds, variable: Variable, access: Access) -> tuple[_Bounds, Access]:
-        layout = self.emitter.layout
-        if self.space == "local" and layout.frames[self.emitter.function].recursive:
-            return whole, access
-        start = layout.offsets[variable]
-        dynamic = variable.extern and self.space == "shared"
-        size = whole.size - start if dynamic else whole.size.like(variable.size)
-        bounds = _Bounds(whole.base.like(start), whole.host + start, size)
-        length = None if dynamic else variable.size
-        return bounds, access._replace(variable=variable.name, start=start, length=length)
+            bounds = look_up(emitter, address, self.writes, generic=self.space == "generic")
+        return checked(emitter, bounds, address, access, length, start)
 
     def _inspect(self, size: int, strong: bool) -> None:
         address = self.address()
         self.at(address, size)
         if self.space == "generic":
             offset = address - window_base("shared")
-            outside = offset >= _window(self.emitter, "shared").size
+            outside = offset >= self.emitter.shared_size
             address = offset.where(outside, checker.NOT_SHARED)
         self.emitter.give(0, address)
         flags = checker.ACCESS | checker.WRITES * self.writes | checker.STRONG * strong
         self.emitter.wait(Wait("converge", "inspect", size << checker.SIZE_SHIFT | flags))
 
 
-def _window(emitter: Emitter, space: str) -> _Bounds:
-    layout, zero = emitter.layout, emitter.constant(U64, 0)
+def _window(emitter: Emitter, space: str) -> tuple[Value, Value]:
+    """Where a space starts on the host, and its size."""
+    layout = emitter.layout
     if space == "local":
-        return _Bounds(zero, emitter.local(0), zero.like(layout.local_size))
+        return emitter.local(0), emitter.constant(U64, layout.local_size)
     if space == "param":
-        host = emitter.launch.field("parameters").address
-        return _Bounds(zero, host, zero.like(layout.parameter_size))
-    return _Bounds(zero, emitter.context.field("shared").address, emitter.shared_size)
+        return emitter.launch.field("parameters").address, emitter.constant(
+            U64, layout.parameter_size
+        )
+    return emitter.context.field("shared").address, emitter.shared_size
 
 
 def look_up(emitter: Emitter, address: Value, writes: bool, *, generic: bool = False) -> _Bounds:
@@ -156,13 +175,48 @@ def look_up(emitter: Emitter, address: Value, writes: bool, *, generic: bool = F
 
 
 def checked(
-    emitter: Emitter, bounds: _Bounds, address: Value, access: Access, length: Value | None = None
+    emitter: Emitter,
+    bounds: _Bounds,
+    address: Value,
+    access: Access,
+    length: Value | None = None,
+    start: Value | None = None,
 ) -> Value:
+    """The pointer for `address`, if the `length` bytes from `address + start` are in bounds."""
     offset = address - bounds.base
-    fits = offset < bounds.size.intrinsic("usub.sat", (length or offset.like(access.size)) - 1)
+    last = (length or offset.like(access.size)) - 1
+    fits = (offset + start if start else offset) < bounds.size.intrinsic("usub.sat", last)
     if access.size > 1:
         fits &= (address & access.size - 1).eq(0)
-    emitter.require(
-        fits, CheckInfo(Status.ILLEGAL_ADDRESS, emitter.source, access, access.size), address
-    )
+    check = CheckInfo(Status.ILLEGAL_ADDRESS, emitter.source, access, access.size)
+    emitter.require(fits, check, address)
     return bounds.host + offset
+
+
+class _Span:
+    """One check for all of a basic block's accesses at constant offsets from one address.
+
+    It is written at the first of them, and each later one widens it in place.
+    """
+
+    def __init__(self, target: Target, size: int) -> None:
+        emitter = self.emitter = target.emitter
+        self.offset, self.size = target.operand.offset, size
+        self.low, self.high = 0, size
+        self.line = len(emitter.lines)
+        self.start, self.length = (emitter.let(U64, f"add i64 0, {each}") for each in (0, size))
+        self.access = target.describe(size)
+        self.pointer = target.check(target.address(), self.access, self.length, self.start)
+
+    def extend(self, offset: int, size: int) -> Value | None:
+        """The pointer for another access, unless the span's alignment says nothing of it."""
+        distance = offset - self.offset
+        if size > self.size or distance % size or abs(distance) >= _WIDEST_SPAN:
+            return None
+        self.low, self.high = min(self.low, distance), max(self.high, distance + size)
+        self.emitter.lines[self.line : self.line + 2] = (
+            f"{self.start.name} = add i64 0, {self.low}",
+            f"{self.length.name} = add i64 0, {self.high - self.low}",
+        )
+        self.access.followers.append(Follower(distance, size, self.emitter.source))
+        return self.pointer + distance

@@ -112,14 +112,14 @@ class Emitter(Builder):
 
     # Values that are computed where a region starts
 
-    def hoisted(self, key: Hashable, make: Callable[[], T], *, by_thread: bool = False) -> T:
+    def hoisted(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._recipes:
-            with self.recipe(by_thread=by_thread) as recipe:
+            with self.recipe() as recipe:
                 self._recipes[key] = recipe, make()
         return cast(T, self._recall(key))
 
     @contextlib.contextmanager
-    def recipe(self, *, by_thread: bool = False) -> Iterator[Recipe]:
+    def recipe(self) -> Iterator[Recipe]:
         """A register that is set in here is fixed: reading it means needing the recipe."""
         outer = self._recipe
         recipe = self._recipe = Recipe()
@@ -127,7 +127,7 @@ class Emitter(Builder):
             yield recipe
         self._recipe = outer
         recipe.number = next(self._numbers)
-        recipe.by_thread = by_thread or any(need.by_thread for need in recipe.needs)
+        recipe.by_thread = any(need.by_thread for need in recipe.needs)
 
     def _recall(self, key: Hashable) -> object:
         recipe, made = self._recipes[key]
@@ -136,7 +136,10 @@ class Emitter(Builder):
 
     def given(self, name: str, type: Type) -> Value:
         """One of the values that the loop over threads defines."""
-        return self.hoisted(name, lambda: Value(self, type, name), by_thread=True)
+        if name not in self._recipes:
+            recipe = Recipe(by_thread=True, positional=name != "%thread")
+            self._recipes[name] = recipe, Value(self, type, name)
+        return cast(Value, self._recall(name))
 
     @property
     def thread(self) -> Value:

@@ -17,6 +17,8 @@ class Recipe:
     number: int = 0
     """Higher than that of every recipe that it needs."""
     by_thread: bool = False
+    positional: bool = False
+    """Whether it is one of the thread's coordinates."""
     lines: list[str] = field(default_factory=list)
     needs: set[Recipe] = field(default_factory=set)
 
@@ -32,6 +34,8 @@ class BasicBlock:
     reads: set[Register] = field(default_factory=set)
     """The registers that it reads before writing them."""
     writes: dict[Register, Value] = field(default_factory=dict)
+    spans: dict[object, object] = field(default_factory=dict)
+    """The bounds checks in it that later accesses may share."""
     terminator: str = "br label %exit"
     successors: list[BasicBlock] = field(default_factory=list)
 

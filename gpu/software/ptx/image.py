@@ -17,10 +17,19 @@ class SourceLine(NamedTuple):
     line: int
 
 
+class Follower(NamedTuple):
+    """A later access that shares a check, and its distance from the first."""
+
+    distance: int
+    size: int
+    source: SourceLine
+
+
 class Access(NamedTuple):
     space: str
     size: int
     writes: bool
+    followers: list[Follower]
     variable: str | None = None
     """The shared or local variable that the address derives from, where that is known."""
     start: int = 0
@@ -60,6 +69,7 @@ class KernelImage:
     """Offsets and sizes."""
     static_shared: int
     dynamic_start: int
+    saved_size: int
     local_size: int
     local_stride: int
     max_threads: int | None

@@ -13,13 +13,14 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
+from gpu.software.ir import ATTRIBUTES
 from gpu.software.ptx import instructions
 from gpu.software.ptx.emitter import Emitter
 from gpu.software.ptx.image import Image, KernelImage, SourceLine, Wait
 from gpu.software.ptx.instructions import control
 from gpu.software.ptx.layout import CallGraph, Layout
 from gpu.software.ptx.parser import parse
-from gpu.software.ptx.regions import PRELUDE, Regions
+from gpu.software.ptx.regions import DECLARATIONS, PRELUDE, Regions
 from gpu.software.ptx.step import Step
 from gpu.software.ptx.syntax import (
     Function,
@@ -41,7 +42,7 @@ def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
     module = parse(text)
     calls = CallGraph(module)
     _check_variables(module)
-    declarations: dict[str, str] = {}
+    declarations = dict(DECLARATIONS)
     lines: list[str] = []
     kernels = []
     for name, kernel in module.functions.items():
@@ -57,8 +58,7 @@ def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
         declarations |= emitter.declarations
         lines += regions.text
         kernels.append(_describe(name, emitter, regions))
-    declarations.pop("llvm.umin.i64", None)  # the prelude has it
-    ir = "\n".join((PRELUDE, *declarations.values(), *lines))
+    ir = "\n".join((ATTRIBUTES, PRELUDE, *declarations.values(), *lines))
     return ir, Image(tuple(kernels), tuple(module.variables), calls.addresses)
 
 
@@ -76,6 +76,10 @@ def _translate(emitter: Emitter, function: Function) -> None:
     emitter.function = function
     emitter.enter(emitter.entries[function])
     control.open_frame(emitter)
+    fixed = emitter.origins[function].fixed
+    for instruction in function.body:  # first, since any instruction may need any of these
+        if instruction in fixed:
+            instructions.translate(Step(emitter, instruction))
     starts = defaultdict(list)
     looping = [0] * (len(function.body) + 1)
     for position, instruction in enumerate(function.body):
@@ -96,6 +100,8 @@ def _translate(emitter: Emitter, function: Function) -> None:
             break
         instruction = function.body[position]
         emitter.source = _source(emitter.layout.calls.module, instruction, emitter.source)
+        if instruction in fixed:
+            continue
         if (loops or not function.kernel) and _polls(emitter, instruction):
             emitter.wait(Wait(polls=True))
         elif "volatile" in instruction.modifiers and "global" not in instruction.modifiers:
@@ -134,6 +140,7 @@ def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
         parameters=tuple((layout.offsets[each], size_of(each)) for each in kernel.parameters),
         static_shared=layout.static_shared,
         dynamic_start=layout.dynamic_start,
+        saved_size=regions.saved_size,
         local_size=layout.local_size,
         local_stride=regions.local_stride,
         max_threads=kernel.max_threads,

@@ -1,35 +1,40 @@
 """Wraps each region in a loop over the block's threads, which LLVM can then vectorize.
 
 A thread leaves a region by storing its next state, and the registers that it will need there.
+The region returns the lowest state in the block.
 """
 
 from __future__ import annotations
 
 from gpu.software.ir import POINTER, U32, U64, Value
-from gpu.software.native.abi import EXITED, MAX_SAVED, READY, ROW
+from gpu.software.native.abi import EXITED, MAX_SAVED, READY, ROW, WARP
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter, in_memory, storage_type
 from gpu.software.ptx.flow import BasicBlock, Liveness, Recipe, in_order, split_into_regions
 from gpu.software.ptx.image import SiteInfo, Wait
 from gpu.software.ptx.syntax import Register, malformed
 
+# A region that asks where its thread is goes row by row, so that `%x` steps by one. Any other treats
+# the block as one row of whole warps, which leaves the vectorizer no remainder to write code for.
 _THREAD_LOOP = """
   br label %row
 row:
   %start = phi i64 [0, %entry], [%next.start, %row.end]
   %y = phi i32 [0, %entry], [%next.y, %row.end]
   %z = phi i32 [0, %entry], [%next.z, %row.end]
-  %left = sub i64 {live}, %start
+  %left = sub i64 {total}, %start
   %count = call i64 @llvm.umin.i64(i64 %left, i64 {width})
   br label %column
+exit:
+  store i32 {exited}, ptr %state
+  br label %next
 next:
   %new = load i32, ptr %state
   store i32 %new, ptr %thread.state, align 4, !llvm.access.group !0
-  %unfinished = xor i32 %new, {exited}
-  %before = load i32, ptr %pending
-  %after = or i32 %before, %unfinished
-  store i32 %after, ptr %pending
+  %before = load i32, ptr %lowest
+  %after = call i32 @llvm.smin.i32(i32 %before, i32 %new)
+  store i32 %after, ptr %lowest
   %next.column = add nuw nsw i64 %column.index, 1
-  %in.row = icmp ult i64 %next.column, %count
+  %in.row = icmp ne i64 %next.column, %count
   br i1 %in.row, label %column, label %row.end, !llvm.loop !{loop}
 row.end:
   %next.start = add nuw nsw i64 %start, {width}
@@ -38,33 +43,34 @@ row.end:
   %next.y = select i1 %wraps, i32 0, i32 %y.1
   %z.step = zext i1 %wraps to i32
   %next.z = add i32 %z, %z.step
-  %in.block = icmp ult i64 %next.start, {live}
+  %in.block = icmp ult i64 %next.start, {total}
   br i1 %in.block, label %row, label %done
 done:
-  %any = load i32, ptr %pending
-  %result = zext i32 %any to i64
+  %result = sext i32 %after to i64
   ret i64 %result
-exit:
-  store i32 {exited}, ptr %state
-  br label %next
 column:
   %column.index = phi i64 [0, %row], [%next.column, %next]
   %x = trunc nuw nsw i64 %column.index to i32
   %thread = add nuw nsw i64 %start, %column.index
   %thread.state = getelementptr i32, ptr {states}, i64 %thread
 """
+DECLARATIONS = {
+    "llvm.umin.i64": "declare i64 @llvm.umin.i64(i64, i64)",
+    "llvm.smin.i32": "declare i32 @llvm.smin.i32(i32, i32)",
+}
 PRELUDE = """
-declare i64 @llvm.umin.i64(i64, i64)
-attributes #0 = { nounwind "prefer-vector-width"="512" }
 !0 = distinct !{}
 !1 = !{!"llvm.loop.parallel_accesses", !0}
 !2 = !{!"llvm.loop.unroll.disable"}
 !3 = !{!"llvm.loop.interleave.count", i32 1}
-!4 = distinct !{!4, !2, !3}
-!5 = distinct !{!5, !1, !2, !3}
+!4 = !{!"llvm.loop.vectorize.enable", i1 false}
+!5 = distinct !{!5, !2, !3, !4}
+!6 = distinct !{!6, !1, !2, !3}
 """
-_ORDERED_LOOP, _PARALLEL_LOOP = 4, 5
+_SCALAR_LOOP, _VECTOR_LOOP = 5, 6
 _SMALL_FRAME = 256
+_LONGEST_VECTOR_LOOP = 2000
+"""In lines of IR. LLVM's time for one grows with the square of its length."""
 
 
 class Regions:
@@ -104,13 +110,13 @@ class Regions:
         registers = {**written, **dict.fromkeys(read)}
         recipes = _recipes(region)
 
-        emitter.do(f"define i64 @{symbol}(ptr %block, i64, i64, i64) #0 {{")
+        emitter.do(f"define i64 @{symbol}(ptr %block) #0 {{")
         emitter.label("entry")
-        emitter.lines += ["%state = alloca i32", "%culprit = alloca i64", "%pending = alloca i32"]
+        emitter.lines += ["%state = alloca i32", "%culprit = alloca i64", "%lowest = alloca i32"]
         emitter.lines += [f"{emitter.cell(r).name} = alloca {storage_type(r)}" for r in registers]
-        emitter.do("store i32 0, ptr %pending")
+        emitter.do(f"store i32 {EXITED}, ptr %lowest")
         emitter.lines += [line for each in recipes if not each.by_thread for line in each.lines]
-        self._thread_loop(head)
+        self._thread_loop(region, recipes)
         emitter.lines += [line for each in recipes if each.by_thread for line in each.lines]
         for register in registers:
             type = storage_type(register)
@@ -134,22 +140,27 @@ class Regions:
                 self._door(target, [each for each in written if self.liveness.at(target, each)])
         emitter.label("fault")
         culprit = Value(emitter, POINTER, "%culprit").load(U64)
-        emitter.mine("culprit").address.store(culprit, INDEPENDENT)
+        for row, word in enumerate(culprit.split(U32)):  # a 64-bit store would halve the vectors
+            emitter.mine("culprit", row).address.store(word, INDEPENDENT)
         emitter.jump("next")
         emitter.do("}")
 
-    def _thread_loop(self, head: BasicBlock) -> None:
+    def _thread_loop(self, region: list[BasicBlock], recipes: list[Recipe]) -> None:
         """Ends where one thread that belongs in this region starts to run it."""
-        emitter = self.emitter
+        emitter, head = self.emitter, region[0]
+        by_rows = head is self.first or any(each.positional for each in recipes)
+        too_long = sum(len(block.lines) for block in region) > _LONGEST_VECTOR_LOOP
         shape = emitter.context.field("shape")
+        live = emitter.context.field("live").load()
+        total = live if by_rows else (live + (WARP - 1)) & -WARP
         emitter.do(
             _THREAD_LOOP.format(
-                width=shape.item(0).load().to(U64).name,
+                width=(shape.item(0).load().to(U64) if by_rows else total).name,
                 height=shape.item(1).load().name,
-                live=emitter.context.field("live").load().name,
+                total=total.name,
                 states=emitter.context.field("state").address.name,
                 exited=EXITED,
-                loop=_ORDERED_LOOP if self.takes_turns else _PARALLEL_LOOP,
+                loop=_SCALAR_LOOP if self.takes_turns or too_long else _VECTOR_LOOP,
             )
         )
         if head is not self.first:

@@ -201,7 +201,7 @@ def _fail_assertion(step: Step, message: Value, *_: Value) -> None:
 def _set_condition(step: Step, handle: Value, value: Value) -> None:
     emitter, address = step.emitter, handle ^ memory.CONDITION
     bounds = addressing.look_up(emitter, address, True)
-    addressing.checked(emitter, bounds, address, Access("condition", 4, True)).store(value)
+    addressing.checked(emitter, bounds, address, Access("condition", 4, True, [])).store(value)
 
 
 _EXTERNALS: dict[str, tuple[Callable[..., Value | None], tuple[Type, ...]]] = {

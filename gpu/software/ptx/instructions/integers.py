@@ -37,9 +37,11 @@ def _accumulate(step: Step, a: Value, b: Value, *, subtract: bool = False) -> Va
     carries_in, carries_out = step.opcode.endswith("c"), step.take("cc")
     if not (carries_in or carries_out):
         return a - b if subtract else a + b
+    # A subtraction adds the complement, so it sets the flag when it does *not* borrow. The ISA's
+    # text has it the other way, but NVRTC's 128-bit division reads that flag with `addc`.
     wide = a.type.unsigned.wide
-    addend = b.bits.to(wide) + (emitter.get(emitter.carry).to(wide) if carries_in else 0)
-    total = a.bits.to(wide) - addend if subtract else a.bits.to(wide) + addend
+    carry = emitter.get(emitter.carry).to(wide) if carries_in else int(subtract)
+    total = a.bits.to(wide) + (~b if subtract else b).bits.to(wide) + carry
     if carries_out:
         emitter.set(emitter.carry, (total >> a.type.bits).to(BOOL))
     return total.to(a.type)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TypeVar
 
 from gpu.driver.status import Status
 from gpu.software.ir import F64, S64, U16, U32, U64, Type, Value, join
-from gpu.software.native.abi import MATRIX_ROWS, WARP
+from gpu.software.native.abi import MATRIX_ROWS, ROW, WARP
 from gpu.software.ptx.addressing import Target, take_space
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter
 from gpu.software.ptx.formats import FORMATS, decode, encode
@@ -19,6 +21,7 @@ from gpu.software.ptx.step import Step, handles, type_named
 
 Lane = TypeVar("Lane", int, Value)
 
+_ROW_SIZE = ROW * F64.size
 _ELEMENTS = ("f16", "bf16", "tf32", "f32", "f64", "s8", "u8", "s32")
 _MMA_SHAPES = ("m8n8k4", "m8n8k16", "m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32")
 _WMMA_SHAPES = ("m16n16k16", "m8n32k16", "m32n8k16", "m16n16k8", "m8n8k4")
@@ -36,8 +39,17 @@ class Fragment:
     element: str
     run: int
     """How many neighbouring elements of a row one lane holds."""
-    count: int
-    """How many elements a lane holds. `wmma` repeats those of a half-precision factor."""
+    repeats: int
+    """`wmma` has room for a half-precision factor several times over."""
+
+    @property
+    def count(self) -> int:
+        """How many elements a lane holds."""
+        return self.rows * self.columns // WARP
+
+    @property
+    def name(self) -> str:
+        return f"{self.element}.{self.rows}x{self.columns}.{self.run}"
 
     @property
     def type(self) -> Type:
@@ -52,18 +64,47 @@ class Fragment:
         return self.count * self.type.bits // self.register.bits
 
     def position(self, lane: Lane, index: int) -> tuple[Lane, Lane]:
-        tile, within = divmod(index % (self.rows * self.columns // WARP), self.run)
+        tile, within = divmod(index, self.run)
         across, down = divmod(tile, self.rows // 8)
         return (lane >> 2) + 8 * down, (lane & 3) * self.run + (4 * self.run * across + within)
 
     def read(self, step: Step, position: int) -> list[Value]:
-        words = [step.value(each, self.register) for each in step.group(position, self.registers)]
+        """Its registers, without the repeats."""
+        registers = step.group(position, self.registers * self.repeats)
+        return [step.value(each, self.register) for each in registers[: self.registers]]
+
+    def write(self, step: Step, name: str, word: Callable[..., Value], *arguments: Value) -> None:
+        """`word` makes a register's value from its number and the arguments."""
+        words = [
+            _outlined(f"{name}.{self.name}.{number}", partial(word, number), *arguments)
+            .to(self.register.unsigned)
+            .view(self.register)
+            for number in range(self.registers)
+        ]
+        targets = step.group(0, self.registers * self.repeats)
+        for target, word in zip(targets, words * self.repeats, strict=True):
+            step.assign(target, word)
+
+    def indexes(self, register: int) -> range:
+        packed = self.count // self.registers
+        return range(register * packed, (register + 1) * packed)
+
+    def elements(self, words: Sequence[Value]) -> list[Value]:
         return [element for word in words for element in word.split(self.type)]
 
-    def write(self, step: Step, elements: list[Value]) -> None:
-        packed = len(elements) // self.registers
-        for index, target in enumerate(step.group(0, self.registers)):
-            step.assign(target, join(elements[index * packed : (index + 1) * packed]))
+
+def _outlined(name: str, body: Callable[..., Value | None], *arguments: Value) -> Value:
+    """Calls `body`, written once for each name: a kernel may unroll thousands of these steps."""
+    builder = arguments[0].builder
+    if name not in builder.declarations:
+        lines: list[str] = []
+        formals = [Value(builder, each.type, builder.fresh("%formal")) for each in arguments]
+        with builder.into(lines):
+            result = body(*formals)
+            word = result.bits.to(U64) if result else builder.constant(U64, 0)
+        head = f"define internal i64 @{name}({', '.join(map(str, formals))}) noinline nounwind {{"
+        builder.declarations[name] = "\n".join((head, *lines, f"ret {word}", "}"))
+    return builder.call(U64, name, *arguments)
 
 
 def _fragment(step: Step, role: str, shape: str, element: str) -> Fragment:
@@ -72,8 +113,8 @@ def _fragment(step: Step, role: str, shape: str, element: str) -> Fragment:
     run = max(32 // type_named(element).bits, 1) if role in "ab" else 2
     if columns % (4 * run):
         raise step.unsupported()
-    repeats = step.opcode == "wmma" and role in "ab" and element == "f16"
-    return Fragment(rows, columns, element, run, 16 if repeats else rows * columns // WARP)
+    padded = step.opcode == "wmma" and role in "ab" and element == "f16"
+    return Fragment(rows, columns, element, run, 16 * WARP // (rows * columns) if padded else 1)
 
 
 def _take_shape(step: Step, shapes: Sequence[str]) -> str:
@@ -110,35 +151,43 @@ def _multiply(step: Step, shape: str, *elements: str) -> None:
         _fragment(step, role, shape, each) for role, each in zip("dabc", elements, strict=True)
     )
     step.take("rn")
-    numbers: list[Value] = []
+    saturates = d.element not in FORMATS and step.take("satfinite")
+    given = a.count + b.count + c.count
+    if given > MATRIX_ROWS or (d.element in FORMATS) != (c.element in FORMATS):
+        raise step.unsupported()
+
+    def give(fragment: Fragment, first_row: Value, *words: Value) -> None:
+        for row, element in enumerate(fragment.elements(words)):
+            format = FORMATS.get(fragment.element)
+            number = decode(element, format) if format else element
+            (first_row + row * _ROW_SIZE).store(number.to(F64))
+
+    def take(register: int, first_row: Value) -> Value:
+        sums = [(first_row + row * _ROW_SIZE).load(F64) for row in d.indexes(register)]
+        if d.element in FORMATS:
+            return join([encode(each, FORMATS[d.element]) for each in sums])
+        return join([(saturating if saturates else Value.to)(x.to(S64), d.type) for x in sums])
+
+    for position, fragment, row in ((1, a, 0), (2, b, a.count), (3, c, a.count + b.count)):
+        first_row, words = emitter.mine("matrix", row).address, fragment.read(step, position)
+        _outlined(f"give.{fragment.name}", partial(give, fragment), first_row, *words)
+    meet(step, None, "multiply", table=_layout(a, b, c))
+    first_row = emitter.mine("matrix", a.count + b.count).address
+    d.write(step, f"take.{saturates}", take, first_row)
+
+
+@cache
+def _layout(a: Fragment, b: Fragment, c: Fragment) -> tuple[int, ...]:
+    """The table that `native.warps.multiply` describes."""
     places: list[int] = []
     start = 0
-    for position, fragment in enumerate((a, b, c), 1):
-        for index, element in enumerate(fragment.read(step, position)):
-            is_float = fragment.element in FORMATS
-            numbers.append(
-                (decode(element, FORMATS[fragment.element]) if is_float else element).to(F64)
-            )
-            for lane in range(WARP):
-                row, column = fragment.position(lane, index)
-                place = column * b.rows + row if position == 2 else row * fragment.columns + column
-                places.append(start + place)
+    for fragment, transposed in ((a, False), (b, True), (c, False)):
+        for index, lane in itertools.product(range(fragment.count), range(WARP)):
+            row, column = fragment.position(lane, index)
+            place = column * fragment.rows + row if transposed else row * fragment.columns + column
+            places.append(start + place)
         start += fragment.rows * fragment.columns
-    if len(numbers) > MATRIX_ROWS:
-        raise step.unsupported()
-    for row, number in enumerate(numbers):
-        emitter.mine("matrix", row).address.store(number, INDEPENDENT)
-    meet(
-        step, None, "multiply", table=(c.rows, c.columns, a.columns, len(numbers), c.count, *places)
-    )
-    sums = [
-        emitter.mine("matrix", row).load(INDEPENDENT) for row in range(len(numbers))[-c.count :]
-    ]
-    if d.element in FORMATS:
-        d.write(step, [encode(each, FORMATS[d.element]) for each in sums])
-    else:
-        narrow = saturating if step.take("satfinite") else Value.to
-        d.write(step, [narrow(each.to(S64), d.type) for each in sums])
+    return c.rows, c.columns, a.columns, a.count + b.count + c.count, c.count, *places
 
 
 def _move_fragment(step: Step, shape: str, *, stores: bool) -> None:
@@ -147,25 +196,33 @@ def _move_fragment(step: Step, shape: str, *, stores: bool) -> None:
     by_rows = (step.need("row", "col") == "row") != (role == "b")
     target = Target(step, 0 if stores else 1, take_space(step), writes=stores)
     meet(step, None, None)
-    dense = emitter.constant(U64, fragment.columns if by_rows else fragment.rows)
-    stride = step.read(2, U32).to(U64) if step.count > 2 else dense
+    width = fragment.columns if by_rows else fragment.rows
+    stride = step.read(2, U32).to(U64) if step.count > 2 else emitter.constant(U64, width)
     start, size = target.address(), fragment.type.size
     if size > 1:
         rule = f"gave {step.instruction} an address or a stride that is no multiple of 16 bytes"
         emitter.require(
             ((start | stride * size) & 15).eq(0), step.check(Status.MISALIGNED_ADDRESS, rule)
         )
-    pointers: list[Value] = []
-    for index in range(fragment.rows * fragment.columns // WARP):
-        row, column = fragment.position(emitter.lane.to(U64), index)
-        offset = row * stride + column if by_rows else column * stride + row
-        pointers.append(target.at(start + offset * size, size))
+    lines = fragment.rows * fragment.columns // width
+    matrix = target.at(start, size, (stride * (lines - 1) + width) * size)
+
+    def pointer(index: int, matrix: Value, stride: Value, lane: Value) -> Value:
+        row, column = fragment.position(lane.to(U64), index)
+        return matrix + (row * stride + column if by_rows else column * stride + row) * size
+
+    def load(register: int, *place: Value) -> Value:
+        return join([pointer(i, *place).load(fragment.type) for i in fragment.indexes(register)])
+
+    def store(matrix: Value, stride: Value, lane: Value, *words: Value) -> None:
+        for index, element in enumerate(fragment.elements(words)):
+            pointer(index, matrix, stride, lane).store(element)
+
+    place = matrix, stride, emitter.lane
     if stores:
-        for pointer, element in zip(pointers, fragment.read(step, 1), strict=False):
-            pointer.store(element, INDEPENDENT)
+        _outlined(f"store.{by_rows}.{fragment.name}", store, *place, *fragment.read(step, 1))
     else:
-        elements = [pointer.load(fragment.type, INDEPENDENT) for pointer in pointers]
-        fragment.write(step, (elements * fragment.count)[: fragment.count])
+        fragment.write(step, f"load.{by_rows}", load, *place)
     meet(step, None, None)
 
 
