@@ -82,8 +82,8 @@ class Fragment:
             for number in range(self.registers)
         ]
         targets = step.group(0, self.registers * self.repeats)
-        for target, word in zip(targets, words * self.repeats, strict=True):
-            step.assign(target, word)
+        for target, value in zip(targets, words * self.repeats, strict=True):
+            step.assign(target, value)
 
     def indexes(self, register: int) -> range:
         packed = self.count // self.registers
@@ -205,7 +205,9 @@ def _move_fragment(step: Step, shape: str, *, stores: bool) -> None:
             ((start | stride * size) & 15).eq(0), step.check(Status.MISALIGNED_ADDRESS, rule)
         )
     lines = fragment.rows * fragment.columns // width
-    matrix = target.at(start, size, (stride * (lines - 1) + width) * size)
+    length = (stride * (lines - 1) + width) * size
+    target.at(start + length - size, size)  # so that an overrun names an element that is outside
+    matrix = target.at(start, size, length)
 
     def pointer(index: int, matrix: Value, stride: Value, lane: Value) -> Value:
         row, column = fragment.position(lane.to(U64), index)

@@ -1,0 +1,61 @@
+"""Runs CUDA source on NumPy arrays through the driver interface, on whichever device is tested."""
+
+import re
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from gpu.compiler.binary import Source
+from gpu.driver.interface import Kernel, Memcpy
+
+
+class Module:
+    def __init__(self, driver, binary, handle, stream):
+        self.driver, self.binary, self.handle, self.stream = driver, binary, handle, stream
+
+    def run(self, kernel, *args, grid=1, block=32, shared=0):
+        """An array is copied to the device and back; a NumPy scalar is passed by value."""
+        driver, stream = self.driver, self.stream
+        function = driver.function(self.handle, self.binary.kernels[kernel].symbol)
+        if shared:
+            driver.allow_shared(function, shared)
+        with ExitStack() as cleanup:
+            packed, downloads = [], []
+            for arg in args:
+                if isinstance(arg, np.ndarray):
+                    assert arg.flags.c_contiguous
+                    address = driver.alloc(arg.nbytes)
+                    cleanup.callback(driver.free, address)
+                    driver.enqueue(stream, Memcpy(address, arg.ctypes.data, arg.nbytes))
+                    downloads.append(Memcpy(arg.ctypes.data, address, arg.nbytes))
+                    arg = np.uint64(address)
+                packed.append(arg.tobytes())
+            driver.enqueue(
+                stream, Kernel(function, _dim3(grid), _dim3(block), shared, tuple(packed))
+            )
+            for download in downloads:
+                driver.enqueue(stream, download)
+            driver.synchronize(stream)
+
+
+def module_of(text, arch=75):
+    """A fixture with the source's kernels loaded. `arch` is the oldest that it compiles for."""
+
+    @pytest.fixture(scope="module")
+    def module(compiler, driver):
+        if driver.info.arch < arch:
+            pytest.skip(f"needs sm_{arch}")
+        kernels = tuple(re.findall(r"__global__ void (\w+)", text))
+        binary = compiler.compile(Source(text, kernels), driver.info.arch)
+        handle = driver.load_module(binary.cubin, binary.ptx)
+        stream = driver.create_stream()
+        yield Module(driver, binary, handle, stream)
+        driver.destroy_stream(stream)
+        driver.unload_module(handle)
+
+    return module
+
+
+def _dim3(size):
+    return (*np.atleast_1d(size).tolist(), 1, 1)[:3]

@@ -1,0 +1,140 @@
+"""wmma, and mma.sync with ldmatrix, against NumPy. Small integers keep every product exact."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from tests.software.launching import module_of
+
+C_TYPES = {np.float16: "__half", bfloat16: "__nv_bfloat16", np.float32: "float"}
+
+# Shape, input type, accumulator type, and whether A, B and C are row-major.
+WMMA = [
+    ((16, 16, 16), np.float16, np.float32, (True, False, True)),
+    ((16, 16, 16), np.float16, np.float32, (False, True, False)),
+    ((16, 16, 16), np.float16, np.float16, (True, True, True)),
+    ((32, 8, 16), np.float16, np.float32, (True, True, False)),
+    ((8, 32, 16), np.float16, np.float16, (False, False, True)),
+    ((16, 16, 16), bfloat16, np.float32, (True, False, True)),
+    ((8, 32, 16), bfloat16, np.float32, (False, True, True)),
+]
+STRIDE = 40
+MMA = [
+    (depth, source, total)
+    for depth in (8, 16)
+    for source, total in (("f16", "f32"), ("f16", "f16"), ("bf16", "f32"))
+]
+LDMATRIX = [(count, transposed) for count in (1, 2, 4) for transposed in (False, True)]
+DTYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32}
+
+
+def wmma_kernel(number, shape, source, total, row_major):
+    shape, source, total = ", ".join(map(str, shape)), C_TYPES[source], C_TYPES[total]
+    a, b, c = ("row_major" if is_row else "col_major" for is_row in row_major)
+    return f"""
+    __global__ void wmma{number}(const {source}* a, const {source}* b, {total}* c) {{
+        __shared__ __align__(32) {source} staged[32 * {STRIDE}];
+        for (int i = threadIdx.x; i < 32 * {STRIDE}; i += 32) staged[i] = b[i];
+        __syncwarp();
+        fragment<matrix_a, {shape}, {source}, {a}> left;
+        fragment<matrix_b, {shape}, {source}, {b}> right;
+        fragment<accumulator, {shape}, {total}> sum;
+        load_matrix_sync(left, a, {STRIDE});
+        load_matrix_sync(right, staged, {STRIDE});
+        load_matrix_sync(sum, c, {STRIDE}, mem_{c});
+        mma_sync(sum, left, right, sum);
+        for (int i = 0; i < sum.num_elements; i++) sum.x[i] += sum.x[i];
+        store_matrix_sync(c, sum, {STRIDE}, mem_{c});
+    }}"""
+
+
+def registers(name, count):
+    return "{" + ", ".join(f"{name}{i}" for i in range(count)) + "}"
+
+
+def register_kernel(name, counts, code):
+    """Each lane loads a0.., b0.. and c0.. from its row of three arrays, and stores c0.. back."""
+    lines = [".reg .b32 a<4>, b<4>, c<4>;"]
+    for slot, (operand, count) in enumerate(zip("abc", counts, strict=True)):
+        lines += [f"ld.b32 {operand}{i}, [%{slot}+{4 * i}];" for i in range(count)]
+    lines += [code, *(f"st.b32 [%2+{4 * i}], c{i};" for i in range(counts[2]))]
+    rows = ", ".join(f'"l"({x} + {n} * threadIdx.x)' for x, n in zip("abc", counts, strict=True))
+    return f"""
+    __global__ void {name}(const unsigned* a, const unsigned* b, unsigned* c) {{
+        __shared__ uint4 tile[32];
+        asm volatile("{{ {" ".join(lines)} }}" :: {rows},
+            "r"((unsigned)__cvta_generic_to_shared(tile + (threadIdx.x ^ 5))) : "memory");
+    }}"""
+
+
+def mma_kernel(number, depth, source, total):
+    counts = depth // 4, depth // 8, 4 if total == "f32" else 2
+    a, b, c = map(registers, "abc", counts)
+    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{source}.{source}.{total}"
+    return register_kernel(f"mma{number}", counts, f"{opcode} {c}, {a}, {b}, {c};")
+
+
+def ldmatrix_kernel(number, count, transposed):
+    form = f"sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+    store_row = f"st.shared.v4.b32 [%3], {registers('a', 4)}; bar.warp.sync -1;"
+    code = f"{store_row} ldmatrix.{form} {registers('c', count)}, [%3];"
+    return register_kernel(f"ldmatrix{number}", (4, 0, count), code)
+
+
+module = module_of(
+    "#include <cuda_bf16.h>\n#include <mma.h>\nusing namespace nvcuda::wmma;\n"
+    + "".join(wmma_kernel(number, *case) for number, case in enumerate(WMMA))
+    + "".join(mma_kernel(number, *case) for number, case in enumerate(MMA))
+    + "".join(ldmatrix_kernel(number, *case) for number, case in enumerate(LDMATRIX)),
+    arch=80,
+)
+
+
+def matrices(m, n, k):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-4, 5, shape) for shape in ((m, k), (k, n), (m, n))]
+
+
+def padded(matrix, row_major, dtype):
+    matrix = matrix if row_major else matrix.T
+    memory = np.full((32, STRIDE), 99, dtype)
+    memory[: matrix.shape[0], : matrix.shape[1]] = matrix
+    return memory
+
+
+def fragments(matrix):
+    """The ISA's layout: in each 8x8 tile, lane i has row i / 4 and two columns from 2 * (i % 4).
+
+    Tiles are taken down the columns first.
+    """
+    height, width = matrix.shape
+    tiles = [matrix[r : r + 8, c : c + 8] for c in range(0, width, 8) for r in range(0, height, 8)]
+    return np.hstack([tile.reshape(32, 2) for tile in tiles])
+
+
+@pytest.mark.parametrize("number", range(len(WMMA)))
+def test_wmma(module, number):
+    shape, source, total, row_major = WMMA[number]
+    a, b, c = matrices(*shape)
+    arrays = list(map(padded, (a, b, c), row_major, (source, source, total)))
+    module.run(f"wmma{number}", *arrays)
+    np.testing.assert_array_equal(arrays[2], padded(2 * (a @ b + c), row_major[2], total))
+
+
+@pytest.mark.parametrize("number", range(len(MMA)))
+def test_mma(module, number):
+    depth, source, total = MMA[number]
+    a, b, c = matrices(16, 8, depth)
+    sums = fragments(c).astype(DTYPES[total])
+    module.run(f"mma{number}", *(fragments(x).astype(DTYPES[source]) for x in (a, b.T)), sums)
+    np.testing.assert_array_equal(sums, fragments(a @ b + c))
+
+
+@pytest.mark.parametrize("number", range(len(LDMATRIX)))
+def test_ldmatrix(module, number):
+    count, transposed = LDMATRIX[number]
+    rows = np.arange(256, dtype=np.uint16).reshape(32, 8)
+    out = np.zeros((32, 2 * count), np.uint16)
+    module.run(f"ldmatrix{number}", rows, np.uint64(0), out)
+    tiles = [tile.T if transposed else tile for tile in rows.reshape(4, 8, 8)[:count]]
+    np.testing.assert_array_equal(out, fragments(np.vstack(tiles)))
