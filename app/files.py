@@ -33,5 +33,5 @@ def unreadable_as_failure() -> Iterator[None]:
     try:
         yield
     except UnreadableFile as error:
-        hint = "Correct the file, or the path to it."
+        hint = "Check the path and the contents of the file."
         raise Failure(Code.Validation, str(error), hint=hint, status=400) from error

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
 from argparse import ArgumentParser
-from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from gpu.errors import Failure
 
@@ -19,8 +20,18 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
+def import_quickly(name: str) -> ModuleType:
+    """What an import makes lives until exit, so the collector need never look at it."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or NumPy starts an idle thread a core.
+    gc.disable()
+    module = import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
+
+
+def main() -> int:
+    words = sys.argv[1:]
     parser = ArgumentParser(
         prog="graphreel",
         description="Pipelines of CUDA kernels: captured once, replayed as one graph launch.",
@@ -29,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in words[:1]:
-            module = import_module(f"{__name__}.{name}")
+            module = import_quickly(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(execute=module.execute, parser=command)
     arguments = parser.parse_args(words or ["--help"])

@@ -39,7 +39,12 @@ def report(failure: Failure, file: PipelineFile | None = None) -> None:
         Diagnostics(file).report_failure(failure)
     else:
         say("error", str(failure))
-    say("hint", failure.hint)
+        for error in failure.members.get("errors", ())[1:]:
+            say("error", error["detail"], error["pointer"])
+    if kernels := failure.members.get("kernels"):
+        say("note", f"the kernels are: {', '.join(kernels)}")
+    if not any(f"`{member}`" in failure.hint for member in failure.members):
+        say("hint", failure.hint)  # The others speak of the JSON, which is not shown here.
 
 
 class Diagnostics:
@@ -70,7 +75,8 @@ class Diagnostics:
         if members.get("line"):
             self._in_source(members.get("file"), members["line"]).report(label, message)
             if step:
-                at_step.report("note", f"in step {step}")
+                tensor = f", on tensor '{members['field']}'" if members.get("field") else ""
+                at_step.report("note", f"in step {step}{tensor}")
         else:
             at_step.report(label, message)
 
@@ -86,6 +92,8 @@ class Diagnostics:
             pointer, code = child("/headers", name or ""), document["headers"][name]
         elif name in (None, Source.file) and "source" in document:
             pointer, code = "/source", document["source"]
+        elif name is None and "ptx" in document:
+            pointer, code = "/ptx", document["ptx"]
         else:
             return Place(name or str(self._file.path), line)
         lines = (code if isinstance(code, str) else "\n".join(code)).split("\n")

@@ -14,7 +14,7 @@ import numpy as np
 from app.files import unreadable_as_failure
 from app.pipeline_file import SUFFIXES, UnreadableFile, parse_json, read_values, reading
 from app.wire.safetensors import read_tensors
-from gpu.errors import Failure
+from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
 from gpu.pipeline.types import Array, DType, to_array
 
@@ -47,6 +47,14 @@ def read_inputs(specs: Iterable[str]) -> dict[str, Any]:
 
 def as_declared(values: Mapping[str, Any], program: Program) -> dict[str, Any]:
     """Scalars and unknown names are left for the engine to check."""
+    missing = [
+        name for name, d in program.inputs.items() if d.default is None and name not in values
+    ]
+    if missing and values.keys() <= program.inputs.keys():
+        hint = "Add " + " ".join(f"--input {name}=..." for name in missing)
+        raise Failure(
+            Code.InvalidParameter, f"'{missing[0]}' is missing", hint=hint, field=missing[0]
+        )
     tensors = {name: d.dtype for name, d in program.inputs.items() if d.shape is not None}
     return {
         name: _convert(value, tensors[name], name) if name in tensors else value
@@ -78,10 +86,9 @@ def _read_one(name: str, text: str) -> Any:
         return read_values(path)
     with suppress(ValueError):
         return parse_json(text)
-    raise UnreadableFile(
-        f"--input {name}={text}: give JSON, such as 0.5, true or [1,2], "
-        "or a .npy, .npz, .safetensors, .json or .yaml file"
-    )
+    hint = "Give JSON, such as 0.5, true or [1,2], or a .npy, .npz, .safetensors or .json file."
+    detail = f"--input {name}={text} is neither JSON nor a known kind of file"
+    raise Failure(Code.InvalidParameter, detail, hint=hint, field=name)
 
 
 def _read_many(path: Path) -> dict[str, Any]:
@@ -99,6 +106,9 @@ def _read_many(path: Path) -> dict[str, Any]:
             except Failure as failure:
                 raise ValueError(failure.detail) from failure
     if suffix in SUFFIXES and isinstance(values := read_values(path), dict):
-        is_replay_body = list(values) == ["inputs"] and isinstance(values["inputs"], dict)
-        return dict(values["inputs"] if is_replay_body else values)
+        if not isinstance(values.get("inputs"), dict):
+            return values
+        if others := ", ".join(name for name in values if name != "inputs"):
+            raise UnreadableFile(f"{path}: --input reads only `inputs`; take out {others}")
+        return dict(values["inputs"])
     raise UnreadableFile(f"{path}: say which input this is, as in --input x={path}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
+from app.cli import import_quickly
 from app.cli.flags import FLAGS, add_flags, settings_from
 
 
@@ -15,7 +16,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     settings = settings_from(arguments)
-    from app.server import serve
-
-    serve(settings)
+    import_quickly("app.server").serve(settings)
     return 0

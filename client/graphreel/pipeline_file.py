@@ -34,6 +34,8 @@ class PipelineFile:
 
 
 def read_pipeline(path: Path) -> PipelineFile:
+    if path.suffix in (".cu", ".cuh", ".ptx"):
+        raise UnreadableFile(f"{path}: this is code; give the JSON or YAML file that refers to it")
     document = read_values(path)
     if not isinstance(document, dict):
         raise UnreadableFile(f"{path}: a pipeline file holds one object, with `steps` in it")
@@ -99,7 +101,11 @@ def reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UnreadableFile(f"{path}: {error.strerror or error}") from error
     except json.JSONDecodeError as error:
-        raise UnreadableFile(f"{path}:{error.lineno}:{error.colno}: {error.msg}") from error
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0].strip()
+        reason = f"{error.msg} (found {repr(found) if found else 'the end of the line'})"
+        if found.startswith(("/", "#", "}", "]")):
+            reason += "; JSON has no comments or trailing commas, but YAML has both"
+        raise UnreadableFile(f"{path}:{error.lineno}:{error.colno}: {reason}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UnreadableFile(f"{path}:{line}: this is not UTF-8; save it as UTF-8") from error

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from app.cli import main
 from app.cli.flags import FLAGS, default_of, flag_of
 from app.cli.inputs import read_inputs
 from app.settings import Settings
@@ -132,7 +131,10 @@ def test_check_with_inputs_finds_races_and_overruns(tmp_path):
     (tmp_path / "race.yaml").write_text(REVERSE.replace("__syncthreads();", ""))
     (tmp_path / "overrun.yaml").write_text(REVERSE.replace("y[threadIdx.x]", "y[threadIdx.x + 1]"))
     (tmp_path / "clean.yaml").write_text(REVERSE)
-    _, err = graphreel("check", "race.yaml", "overrun.yaml", "clean.yaml", "-iinputs.npz", status=1)
+    (tmp_path / "needy.yaml").write_text(REVERSE.replace("inputs:", "inputs:\n  k: int32"))
+    files = "race.yaml", "overrun.yaml", "clean.yaml", "needy.yaml"
+    _, err = graphreel("check", *files, "--input", "inputs.npz", status=1)
+    assert "'k' is missing\nhint: Add --input k=..." in err
     assert re.search(r"race\.yaml:[46]: error: SharedMemoryRace", err), err
     assert re.search(r"overrun\.yaml:6: error: .*\n.*\noverrun\.yaml:13:5: note: in step flip", err)
     assert "clean.yaml: ok" in err
@@ -189,12 +191,14 @@ def test_inputs_come_from_every_kind_of_file(tmp_path):
         ("junk.npz", "junk.npz: "),
         ("junk.safetensors", "junk.safetensors: "),
         ("objects.npy", "say which input"),
-        ("a=1,5", "give JSON"),
+        ("body.json", "take out mode"),
+        ("a=1,5", "neither JSON nor"),
     ],
 )
 def test_a_bad_input_is_named(tmp_path, spec, message):
     np.savez("many.npz", p=[1], q=[2])
     np.save("objects.npy", np.array([{}]))
+    (tmp_path / "body.json").write_text('{"inputs": {}, "mode": "eager"}')
     for suffix in ("npy", "npz", "safetensors"):
         (tmp_path / f"junk.{suffix}").write_text("not what it says")
     with pytest.raises(Failure, match=message):
@@ -209,12 +213,10 @@ def test_devices_lists_them_or_says_why_not():
 
 
 @pytest.mark.host
-def test_a_bad_setting_is_named_as_it_was_given(monkeypatch, capsys):
-    monkeypatch.setenv("GRAPHREEL_MAX_QUEUE", "0")
-    monkeypatch.setenv("GRAPHREEL_MAX_DEPTH", "overridden")
-    with pytest.raises(SystemExit, match="2"):
-        main(["serve", "--memory-limit", "lots", "--max-depth", "3"])
-    named = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
+def test_a_bad_setting_is_named_as_it_was_given():
+    variables = {"GRAPHREEL_MAX_QUEUE": "0", "GRAPHREEL_MAX_DEPTH": "overridden"}
+    _, err = graphreel("serve", "--memory-limit", "lots", "--max-depth", "3", status=2, **variables)
+    named = [line.split()[1] for line in err.splitlines()]
     assert named == ["--memory-limit", "GRAPHREEL_MAX_QUEUE"]
 
 

@@ -73,6 +73,7 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path, name, text):
     ("name", "contents", "message"),
     [
         ("p.json", '{"a": 1,\n "b": }', r"p\.json:2:7: Expecting value"),
+        ("p.json", "// mine\n{}", r"found '// mine'\); JSON has no comments"),
         ("p.json", '{"steps": [], "steps": []}', 'duplicate key "steps"'),
         ("p.json", '{"a": 1e999}', "1e999 is past the range"),
         ("p.json", "[" * 5000, "nest too deeply"),
@@ -81,6 +82,7 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path, name, text):
         ("p.yaml", "a: !!python/name:os.system", "could not determine a constructor"),
         ("p.yaml", "a: &a [*a]", "nest too deeply"),
         ("p.yaml", "a: 1\n---\nb: 2", "another document"),
+        ("k.cu", "int x;", "this is code"),
         ("p.yaml", "", "holds one object"),
         ("p.yaml", "source: {file: gone.cu}", r"gone\.cu: No such file"),
         ("p.yaml", "source: {file: 3}", "must be a path"),
