@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import socket
+import sys
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -34,8 +35,7 @@ def serve(settings: Settings) -> None:
     """Returns after a drain. Raises Failure if the server cannot start, or cannot save state."""
     access = Access(settings)
     logging.basicConfig(format="%(message)s")
-    _allow_many_sockets()
-    heap.keep_large_blocks()
+    _tune_process()
     with bind(settings.host, settings.port) as bound:
         settings.port = bound.getsockname()[1]
         uvloop.run(_serve(settings, access, bound))
@@ -80,7 +80,10 @@ async def _load(service: Service, path: Path) -> Pipeline:
         raise
 
 
-def _allow_many_sockets() -> None:
+def _tune_process() -> None:
+    heap.keep_large_blocks()
+    gc.set_threshold(50_000)  # Replays leave no cycles, and a large build makes many objects.
+    sys.setswitchinterval(0.0002)  # Builds run in threads, and the loop must not wait on them.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
