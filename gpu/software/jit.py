@@ -32,7 +32,7 @@ def _machine(level: int) -> llvm.TargetMachine:
 
 
 def compile_ir(ir: str, level: int = 2) -> bytes:
-    """An object file for this CPU. Level 2 vectorizes; 0 is quickest. LLVM releases the GIL."""
+    """An object file for this CPU. Level 0 is quickest, and 2 vectorizes. LLVM frees the GIL."""
     with (
         _machine(level) as machine,
         llvm.create_context() as context,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import pickle
+import threading
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,22 +16,20 @@ from gpu.software import jit, reports
 from gpu.software.memory import READ_ONLY, Memory, address_of, is_device, reserve
 from gpu.software.native import abi
 from gpu.software.native.library import routine, source_digest
+from gpu.software.optimizer import PATIENCE_NS, Optimizer
 from gpu.software.printf import Printer
 from gpu.software.ptx.image import Image, KernelImage
 from gpu.software.ptx.lower import lower
 from gpu.software.ptx.syntax import LOAD_CALL
+
+_OPTIMIZED_AT_ONCE = 600
+"""Lines of IR. A larger module starts with quick code, and the optimizer takes it from there."""
 
 
 def warm() -> None:
     """Does ahead of time what a first load would. It starts no thread, so a fork may follow."""
     routine("run_blocks")
     routine("sync_threads")
-
-
-def _effort(ptx: str, ir: str) -> int:
-    """How hard LLVM may work, so that no module takes much over a second for each 1,000 lines."""
-    growth = ir.count("\n") / max(ptx.count("\n"), 1000)
-    return 2 if growth < 10 else 1 if growth < 20 else 0
 
 
 class Scratch:
@@ -46,7 +46,10 @@ class Scratch:
 class Function:
     """A kernel. `entry` is `i32 (ptr launch, ptr scratch, i64 first_block, i64 end_block)`."""
 
-    def __init__(self, image: KernelImage, code: jit.Library, program: abi.Program) -> None:
+    def __init__(
+        self, image: KernelImage, code: jit.Library, program: abi.Program, variables: dict[str, int]
+    ) -> None:
+        self.variables = variables
         self.image = image
         self.name = image.name
         self.parameter_sizes = tuple(size for _, size in image.parameters)
@@ -61,11 +64,10 @@ class Function:
             (ctypes.c_uint16 * len(site.wait.table))(*site.wait.table) for site in image.sites
         ]
         for site, info, table in zip(self.sites, image.sites, self._tables, strict=True):
-            site.region = code.address(info.symbol)
             site.release = info.wait.release and routine(info.wait.release)
             site.act = info.wait.act and routine(info.wait.act)
             site.operation, site.polls, site.table = info.wait.operation, info.wait.polls, table
-        checks = [(check.status, check.alignment) for check in image.checks]
+        checks = [abi.Check(check.status, check.alignment) for check in image.checks]
         self.program = program
         program.sites = self.sites
         program.checks = (abi.Check * len(checks))(*checks)
@@ -73,6 +75,12 @@ class Function:
         program.parameter_size = sum(image.parameters[-1]) if image.parameters else 0
         program.saved_size = image.saved_size
         program.local_size, program.local_stride = image.local_size, image.local_stride
+        self.optimized: jit.Library | None = None
+        self.use(code)
+
+    def use(self, code: jit.Library) -> None:
+        for site, info in zip(self.sites, self.image.sites, strict=True):
+            site.region = code.address(info.symbol)
 
     def pack(
         self,
@@ -103,7 +111,7 @@ class Function:
 
 
 class Module:
-    def __init__(self, loader: Loader, image: Image, native: bytes) -> None:
+    def __init__(self, loader: Loader, image: Image, native: bytes, optimized: bool) -> None:
         self.variables: dict[str, int] = {}
         self.kernels: dict[str, Function] = {}
         with contextlib.ExitStack() as undo:
@@ -116,14 +124,17 @@ class Module:
                 self._addresses[index] = address | READ_ONLY * (variable.space == "const")
             self._initialize(loader.memory, image)
             code = undo.enter_context(contextlib.closing(jit.Library(native)))
+            improvable = not (optimized or loader.checking)
             for kernel in image.kernels:
                 program = abi.Program(
                     extents=loader.memory.table,
                     variables=ctypes.addressof(self._addresses),
                     print=loader.printer.address,
                     checking=loader.checking,
+                    optimizer=loader.optimizer.inbox,
+                    patience=PATIENCE_NS if improvable and kernel.ir else 0,
                 )
-                self.kernels[kernel.name] = Function(kernel, code, program)
+                self.kernels[kernel.name] = Function(kernel, code, program, self.variables)
                 loader.functions[ctypes.addressof(program)] = self.kernels[kernel.name]
                 undo.callback(loader.forget, ctypes.addressof(program))
             self._undo = undo.pop_all()
@@ -156,19 +167,36 @@ class Loader:
         self.functions: dict[int, Function] = {}
         """By the address of their `Program`."""
         self._findings: list[Finding] = []
+        self._unloading = threading.Lock()
+        self.optimizer = Optimizer(self.optimize)
 
     def load(self, ptx: str) -> Module:
         def compile() -> bytes:
             ir, image = lower(ptx, checking=self.checking)
-            return pickle.dumps(
-                (image, jit.compile_ir(ir, 0 if self.checking else _effort(ptx, ir)))
-            )
+            small = ir.count("\n") < _OPTIMIZED_AT_ONCE
+            return pickle.dumps((image, jit.compile_ir(ir, level=2 if small else 0), small))
 
         key = f"{source_digest()} {self.checking} {ptx}"
         return Module(self, *pickle.loads(jit.cached(self.cache_dir, key, compile)))
 
+    def optimize(self, program: int) -> None:
+        function = self.functions.get(program)
+        if not function or function.optimized:
+            return
+        code = jit.load_ir(zlib.decompress(function.image.ir).decode(), self.cache_dir)
+        with self._unloading:
+            if self.functions.get(program) is function and not function.optimized:
+                function.use(code)
+                function.optimized, function.program.patience = code, 0
+                return
+        code.close()
+
     def forget(self, program: int) -> None:
-        self._collect(self.functions.pop(program))
+        with self._unloading:
+            function = self.functions.pop(program)
+        self._collect(function)
+        if function.optimized:
+            function.optimized.close()
 
     def fault(self, scratch: Scratch, call: str) -> DriverError:
         """What stopped the kernel that last ran in `scratch`."""
@@ -176,7 +204,7 @@ class Loader:
         function = self.functions.get(ctypes.addressof(block.program.contents))
         if not function:
             return DriverError(Status.LAUNCH_FAILED, call, "a kernel faulted and was then unloaded")
-        return reports.describe_fault(block, function.image, self.memory, call)
+        return reports.describe_fault(block, function.image, self.memory, function.variables, call)
 
     def take_stdout(self) -> str:
         return self.printer.take()

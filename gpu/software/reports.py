@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from gpu.driver.interface import DriverError, Finding
 from gpu.driver.status import Status
@@ -14,12 +15,16 @@ from gpu.software.printf import ThreadView
 from gpu.software.ptx.addressing import WINDOWS
 from gpu.software.ptx.image import Access, Follower, KernelImage, SourceLine
 
+_TENSOR = "the tensor"
 _SPACES = {slot: space for space, slot in WINDOWS.items()}
 
 
-def describe_fault(block: abi.Block, kernel: KernelImage, memory: Memory, call: str) -> DriverError:
+def describe_fault(
+    block: abi.Block, kernel: KernelImage, memory: Memory, variables: dict[str, int], call: str
+) -> DriverError:
+    """`variables` are the addresses of the module's own, by symbol."""
     thread = block.failed_thread
-    report: dict[str, object] = {"block": list(block.index), "thread": _position(block, thread)}
+    report: dict[str, Any] = {"block": list(block.index), "thread": _position(block, thread)}
     if block.failed_check == abi.DEADLOCK:
         source = kernel.sites[block.state[thread] >> 1].source
         status, what = int(Status.LAUNCH_FAILED), _deadlock(block, kernel)
@@ -30,7 +35,11 @@ def describe_fault(block: abi.Block, kernel: KernelImage, memory: Memory, call: 
             status = Status.MISALIGNED_ADDRESS
         if isinstance(failure, Access):
             what, source, allocation = _bad_access(block, memory, failure, address, source)
-            report |= {"allocation": allocation} if allocation else {}
+            symbol = next((name for name, base in variables.items() if base == allocation), None)
+            if symbol:
+                what = what.replace(_TENSOR, f"'{_unmangled(symbol)}'")
+            elif allocation:
+                report["allocation"] = allocation
         elif status == Status.ASSERT:
             condition = ThreadView(memory, block, thread).text(address).decode(errors="replace")
             what = f"failed the assertion `{condition[:500]}`"
@@ -75,11 +84,12 @@ def _bad_access(
         window = block.windows[slot]
         start = access.start if access.space in WINDOWS else window.base | address & READ_ONLY
         size = window.size - access.start if access.length is None else access.length
-        name = _variable_name(access.variable) or f"{_SPACES[slot]} memory"
+        is_named = access.variable and access.space == "shared"  # a frame's arrays are merged
+        name = f"'{_unmangled(access.variable or '')}'" if is_named else f"{_SPACES[slot]} memory"
         if access.space == "shared" and 1 << 31 <= address < 1 << 32:
             address -= 1 << 32
     elif slot >= FIRST_SLOT and (extent := memory.extent(address)):
-        allocation, size, name = extent.base, extent.size, "the tensor"
+        allocation, size, name = extent.base, extent.size, _TENSOR
         start = allocation | address & READ_ONLY
     else:
         pointer = "a null pointer" if address < 1 << 20 else "a wild pointer"
@@ -99,15 +109,13 @@ def _bad_access(
     return f"{did}, {why}", source, allocation
 
 
-def _variable_name(symbol: str | None) -> str | None:
+def _unmangled(symbol: str) -> str:
     """`tile`, for a `__shared__` array that is mangled as `_ZZ6kernelPfE4tile`."""
-    if not symbol or symbol.startswith("__local_depot"):
-        return None
     for match in re.finditer(r"E(\d{1,3})(?=(\w+))", symbol):
         name, rest = match[2][: int(match[1])], match[2][int(match[1]) :]
         if re.fullmatch(r"(_\d+)?", rest):
-            return f"'{name}'"
-    return f"'{symbol}'"
+            return name
+    return symbol
 
 
 def take_findings(kernel: KernelImage, sites: ctypes.Array[abi.Site]) -> Iterator[Finding]:

@@ -75,6 +75,8 @@ class Program(Structure):
         ("variables", c_void_p),
         ("print", Routine),
         ("checking", c_int64),
+        ("optimizer", c_int64),  # the file descriptor to ask for faster code at
+        ("patience", c_int64),  # how many more nanoseconds to run before asking; 0 for never
         ("static_shared", c_int64),
         ("parameter_size", c_int64),
         ("saved_size", c_int64),
@@ -133,7 +135,8 @@ class Block(Structure):
         ("index", c_uint32 * 3),
         ("live", c_int64),  # the threads from this one on have exited
         ("resident", c_int64),  # how many bytes of this structure have pages behind them
-        ("time", c_int64),
+        ("now", c_int64 * 2),  # room for a timespec
+        ("time", c_int64),  # in check mode, this counts the meetings of threads
         ("all_met", c_int64),
         ("failed_check", c_int64),
         ("failed_thread", c_int64),

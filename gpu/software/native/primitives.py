@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
+
 from gpu.software.ir import POINTER, S32, S64, U32, Value
-from gpu.software.native.abi import EXITED, JUNK, READY, WARP
-from gpu.software.native.translate import primitive
+from gpu.software.native.abi import EXITED, JUNK, READY, WARP, Block
+from gpu.software.native.translate import Place, primitive
 
 _WORDS = f"<{WARP} x i32>"
 _FLAGS = f"<{WARP} x i1>"
@@ -106,6 +108,24 @@ def address_of(array: Value) -> Value:
 def fill_with_junk(array: Value, size: Value) -> Value:
     array.builder.fill(array, JUNK, size)
     return size
+
+
+@primitive
+def send_word(descriptor: Value, word: Value) -> Value:
+    """Writes the 8 bytes at that address to a file."""
+    return word.builder.call(S64, "write", descriptor.to(S32), word, descriptor.like(8))
+
+
+@primitive
+def nanoseconds(block: Value) -> Value:
+    return read_clock(Place(block, Block))
+
+
+def read_clock(block: Place) -> Value:
+    now = block.field("now")
+    builder = now.address.builder
+    builder.call(S32, "clock_gettime", builder.constant(S32, time.CLOCK_MONOTONIC), now.address)
+    return now.item(0).load() * 10**9 + now.item(1).load()
 
 
 @primitive

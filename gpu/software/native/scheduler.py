@@ -15,6 +15,8 @@ from gpu.software.native.primitives import (
     fill_with_junk,
     lanes_equal,
     lowest_state,
+    nanoseconds,
+    send_word,
     set_lanes,
 )
 
@@ -45,9 +47,14 @@ def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
     for _ in range(first, end):
         if shared:
             fill_with_junk(block.shared, shared)
+        started = nanoseconds(block) if program.patience > 0 else 0
         status = run_block(block, launch.block[0] * launch.block[1] * launch.block[2])
         if status:
             return status
+        if started:
+            program.patience -= nanoseconds(block) - started
+            if program.patience <= 0:
+                send_word(program.optimizer, block.program)
         for axis in range(3):
             block.index[axis] += 1
             if block.index[axis] < launch.grid[axis]:

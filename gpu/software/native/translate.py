@@ -17,7 +17,7 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gpu.software.ir import F64, POINTER, S32, S64, U8, U16, U32, ATTRIBUTES, Builder, Type, Value
+from gpu.software.ir import ATTRIBUTES, F64, POINTER, S32, S64, U8, U16, U32, Builder, Type, Value
 
 _SCALARS: dict[Any, Type] = {
     ctypes.c_uint8: U8,
@@ -155,8 +155,8 @@ class _Function:
             self.assign(target.id, content)
             return
         place = self.place(target)
-        is_place = isinstance(content, Place)
-        place.address.store(content.address if is_place else content.to(_SCALARS[place.ctype]))
+        value = content.address if isinstance(content, Place) else content.to(_SCALARS[place.ctype])
+        place.address.store(value)
 
     def choose(self, test: ast.expr, yes: Callable[[], None], no: Callable[[], None]) -> None:
         first, second, after = (self.builder.fresh(name) for name in ("yes", "no", "after"))

@@ -78,6 +78,8 @@ class KernelImage:
     cost: int
     sites: tuple[SiteInfo, ...]
     checks: tuple[CheckInfo, ...]
+    ir: bytes
+    """Its own LLVM module, compressed. Empty if it is too large to optimize."""
 
 
 @dataclass(frozen=True)

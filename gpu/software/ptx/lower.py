@@ -11,6 +11,7 @@ regions     each region as a native loop over a block's threads
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections import defaultdict
 
 from gpu.software.ir import ATTRIBUTES
@@ -35,6 +36,8 @@ from gpu.software.ptx.syntax import (
 
 _LIBRARIES = ("<cuda>", "/")
 """How the names of headers start: as our compiler spells CUDA's, or as nvcc spells any."""
+_MOST_LINES, _MOST_CHECKS = 60_000, 1000
+"""LLVM does one job at a time. A kernel past these would keep it from loads for many seconds."""
 _FRESH_READS = frozenset(("volatile", "relaxed", "acquire", "mmio", "cv", "cg"))
 
 
@@ -42,9 +45,9 @@ def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
     module = parse(text)
     calls = CallGraph(module)
     _check_variables(module)
-    declarations = dict(DECLARATIONS)
+    declarations: dict[str, str] = {}
     lines: list[str] = []
-    kernels = []
+    kernels: list[KernelImage] = []
     for name, kernel in module.functions.items():
         if not (kernel.kernel and kernel.defined):
             continue
@@ -58,8 +61,13 @@ def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
         declarations |= emitter.declarations
         lines += regions.text
         kernels.append(_describe(name, emitter, regions))
-    ir = "\n".join((ATTRIBUTES, PRELUDE, *declarations.values(), *lines))
-    return ir, Image(tuple(kernels), tuple(module.variables), calls.addresses)
+    return _module_text(declarations, lines), Image(
+        tuple(kernels), tuple(module.variables), calls.addresses
+    )
+
+
+def _module_text(declarations: dict[str, str], functions: list[str]) -> str:
+    return "\n".join((ATTRIBUTES, PRELUDE, *(DECLARATIONS | declarations).values(), *functions))
 
 
 def _check_variables(module: Module) -> None:
@@ -135,6 +143,7 @@ def _source(module: Module, instruction: Instruction, previous: SourceLine) -> S
 
 def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
     layout, kernel = emitter.layout, emitter.layout.kernel
+    huge = len(regions.text) > _MOST_LINES or len(emitter.checks) > _MOST_CHECKS
     return KernelImage(
         name=name,
         parameters=tuple((layout.offsets[each], size_of(each)) for each in kernel.parameters),
@@ -149,4 +158,7 @@ def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
         cost=layout.cost,
         sites=regions.sites,
         checks=tuple(emitter.checks),
+        ir=b""
+        if huge
+        else zlib.compress(_module_text(emitter.declarations, regions.text).encode(), 1),
     )

@@ -325,16 +325,16 @@ class _Parser(Tokens):
         guard = self.operand(pairs=False) if self.accept("@") else None
         word = self.name()
         if guard is None and self.accept(":"):
-            self.label(word, function)
+            self.label(word, function, line)
             return
         opcode, *modifiers = word.split(".")
         operands = tuple(self.operand(lists=opcode == "call") for _ in self.commas(";"))
         instruction = Instruction(opcode, tuple(modifiers), operands, guard, line, self.location)
         function.body.append(instruction)
 
-    def label(self, name: str, function: Function) -> None:
+    def label(self, name: str, function: Function, line: int) -> None:
         if name in self.scope.labels:
-            raise malformed(self.line, f"{name} is defined twice")
+            raise malformed(line, f"{name} is defined twice")
         label = self.scope.labels[name] = Label(len(function.body))
         if self.accept(".branchtargets"):
             label.targets = tuple(self.operand() for _ in self.commas(";"))

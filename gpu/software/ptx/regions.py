@@ -13,8 +13,8 @@ from gpu.software.ptx.flow import BasicBlock, Liveness, Recipe, in_order, split_
 from gpu.software.ptx.image import SiteInfo, Wait
 from gpu.software.ptx.syntax import Register, malformed
 
-# A region that asks where its thread is goes row by row, so that `%x` steps by one. Any other treats
-# the block as one row of whole warps, which leaves the vectorizer no remainder to write code for.
+# A region that asks where its thread is goes row by row, so that `%x` steps by one. Any other
+# treats the block as one row of whole warps, so that its vector loop needs no remainder.
 _THREAD_LOOP = """
   br label %row
 row:
@@ -69,7 +69,7 @@ PRELUDE = """
 """
 _SCALAR_LOOP, _VECTOR_LOOP = 5, 6
 _SMALL_FRAME = 256
-_LONGEST_VECTOR_LOOP = 2000
+_LONGEST_VECTOR_LOOP = 4000
 """In lines of IR. LLVM's time for one grows with the square of its length."""
 
 

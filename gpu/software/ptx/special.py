@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable
 
-from gpu.software.ir import POINTER, S32, U32, U64, Value
+from gpu.software.ir import U32, U64, Value
 from gpu.software.native.abi import WARP
+from gpu.software.native.primitives import read_clock
 from gpu.software.ptx.emitter import Emitter
 from gpu.software.ptx.layout import RESERVED_SHARED
 
@@ -62,11 +62,5 @@ def special_register(emitter: Emitter, name: str) -> Value | None:
     if name in _FIXED:
         return emitter.hoisted(name, lambda: _FIXED[name](emitter))
     if name in _CLOCK_SHIFTS:
-        return _nanoseconds(emitter) >> _CLOCK_SHIFTS[name]
+        return read_clock(emitter.context).bits >> _CLOCK_SHIFTS[name]
     return None
-
-
-def _nanoseconds(emitter: Emitter) -> Value:
-    now = emitter.hoisted("timespec", lambda: emitter.let(POINTER, "alloca [2 x i64]"))
-    emitter.call(S32, "clock_gettime", emitter.constant(S32, time.CLOCK_MONOTONIC), now)
-    return now.load(U64) * 10**9 + (now + 8).load(U64)

@@ -106,7 +106,7 @@ def _exp2(x: Value) -> Value:
     result = x.like(0)
     for power in reversed(range(8)):
         term = math.log(2) ** power / math.factorial(power)
-        result = result.intrinsic("fmuladd", fraction, term)
+        result = result.intrinsic("fma", fraction, term)
     exponent = whole.view(S32) - x.like(shifter).view(S32)
     for half in (exponent >> 1, exponent - (exponent >> 1)):
         result *= ((half + 127) << 23).view(F32)
