@@ -23,9 +23,10 @@ MMA = [
     (depth, source, total)
     for depth in (8, 16)
     for source, total in (("f16", "f32"), ("f16", "f16"), ("bf16", "f32"))
-]
+] + [(8, "tf32", "f32"), (32, "s8", "s32")]
 LDMATRIX = [(count, transposed) for count in (1, 2, 4) for transposed in (False, True)]
 DTYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32}
+DTYPES |= {"tf32": np.float32, "s8": np.int8, "s32": np.int32}
 
 
 def wmma_kernel(number, shape, source, total, row_major):
@@ -68,7 +69,8 @@ def register_kernel(name, counts, code):
 
 
 def mma_kernel(number, depth, source, total):
-    counts = depth // 4, depth // 8, 4 if total == "f32" else 2
+    row = depth * np.dtype(DTYPES[source]).itemsize
+    counts = row // 8, row // 16, np.dtype(DTYPES[total]).itemsize
     a, b, c = map(registers, "abc", counts)
     opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{source}.{source}.{total}"
     return register_kernel(f"mma{number}", counts, f"{opcode} {c}, {a}, {b}, {c};")
@@ -85,8 +87,15 @@ module = module_of(
     "#include <cuda_bf16.h>\n#include <mma.h>\nusing namespace nvcuda::wmma;\n"
     + "".join(wmma_kernel(number, *case) for number, case in enumerate(WMMA))
     + "".join(mma_kernel(number, *case) for number, case in enumerate(MMA))
-    + "".join(ldmatrix_kernel(number, *case) for number, case in enumerate(LDMATRIX)),
-    arch=80,
+    + "".join(ldmatrix_kernel(number, *case) for number, case in enumerate(LDMATRIX))
+    + register_kernel("transpose", (1, 0, 1), "movmatrix.sync.aligned.m8n8.trans.b16 c0, a0;")
+    + register_kernel(
+        "stmatrix",
+        (4, 0, 4),
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%3], {a0, a1, a2, a3};"
+        "bar.warp.sync -1; ld.shared.v4.b32 {c0, c1, c2, c3}, [%3];",
+    ),
+    arch=90,
 )
 
 
@@ -102,14 +111,11 @@ def padded(matrix, row_major, dtype):
     return memory
 
 
-def fragments(matrix):
-    """The ISA's layout: in each 8x8 tile, lane i has row i / 4 and two columns from 2 * (i % 4).
-
-    Tiles are taken down the columns first.
-    """
+def fragments(matrix, run=2):
+    """The ISA's layout: tiles of 8 rows, downward first; 4 lanes have a `run` of each row."""
     height, width = matrix.shape
-    tiles = [matrix[r : r + 8, c : c + 8] for c in range(0, width, 8) for r in range(0, height, 8)]
-    return np.hstack([tile.reshape(32, 2) for tile in tiles])
+    corners = [(r, c) for c in range(0, width, 4 * run) for r in range(0, height, 8)]
+    return np.hstack([matrix[r : r + 8, c : c + 4 * run].reshape(32, run) for r, c in corners])
 
 
 @pytest.mark.parametrize("number", range(len(WMMA)))
@@ -126,7 +132,9 @@ def test_mma(module, number):
     depth, source, total = MMA[number]
     a, b, c = matrices(16, 8, depth)
     sums = fragments(c).astype(DTYPES[total])
-    module.run(f"mma{number}", *(fragments(x).astype(DTYPES[source]) for x in (a, b.T)), sums)
+    dtype = np.dtype(DTYPES[source])
+    factors = (fragments(x, 4 // dtype.itemsize).astype(dtype) for x in (a, b.T))
+    module.run(f"mma{number}", *factors, sums)
     np.testing.assert_array_equal(sums, fragments(a @ b + c))
 
 
@@ -138,3 +146,17 @@ def test_ldmatrix(module, number):
     module.run(f"ldmatrix{number}", rows, np.uint64(0), out)
     tiles = [tile.T if transposed else tile for tile in rows.reshape(4, 8, 8)[:count]]
     np.testing.assert_array_equal(out, fragments(np.vstack(tiles)))
+
+
+def test_stmatrix(module):
+    tiles = np.arange(256, dtype=np.uint16).reshape(4, 8, 8)
+    rows = np.zeros_like(tiles)
+    module.run("stmatrix", fragments(np.vstack(tiles)), np.uint64(0), rows)
+    np.testing.assert_array_equal(rows, tiles.transpose(0, 2, 1))
+
+
+def test_movmatrix(module):
+    tile = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    out = np.zeros_like(tile)
+    module.run("transpose", tile, np.uint64(0), out)
+    np.testing.assert_array_equal(out, tile.T)

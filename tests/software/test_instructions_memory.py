@@ -126,11 +126,23 @@ def asynchronous_copies():
         )
 
 
+def mbarriers():
+    """The barrier expects two arrivals, and gets the second only if `a`."""
+    start = ".reg .b64 state; mbarrier.init.shared.b64 [tile], 2;"
+    start += "mbarrier.arrive.shared.b64 state, [tile]; @a mbarrier.arrive.shared.b64 _, [tile];"
+    for name, code, expect in [
+        ("test_wait", "mbarrier.test_wait.shared.b64 d, [tile], state;", bool),
+        ("parity", "mbarrier.test_wait.parity.shared.b64 d, [tile], 1;", operator.not_),
+    ]:
+        yield Case(start + code, "pred <- pred", expect, name=f"mbarrier {name}")
+
+
 module, test_instruction = table(
     [
         *(case for place in PLACES for case in accesses(place)),
         *qualified(),
         *(case for place in PLACES if "local" not in place for case in atomics(place)),
         *asynchronous_copies(),
+        *mbarriers(),
     ]
 )
