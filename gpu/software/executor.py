@@ -74,14 +74,13 @@ class Job:
 
 
 class _Runner:
-    def __init__(self, state: _DeviceState, scratch: Scratch) -> None:
+    def __init__(self, device: int, scratch: Scratch) -> None:
         self._native = native_code()
-        self._state = state
         self._posted = (c_int64 * 8)()  # Room for a sem_t.
         _libc.sem_init(self._posted, 0, 0)
         self._finished = Job(_NOTHING)  # The thread finds each job through the one before it.
         self.jobs: deque[Job] = deque()
-        device, first = ctypes.addressof(state), self._finished.address
+        first = self._finished.address
         _start("runner", self._native.serve, device, first, scratch.address, self._posted)
 
     def submit(self, job: Job) -> None:
@@ -91,7 +90,7 @@ class _Runner:
 
     def is_idle(self) -> bool:
         jobs = self.jobs
-        while jobs and self._native.is_done(jobs[0].address) and not self._state.fault:
+        while jobs and self._native.is_done(jobs[0].address):
             self._finished = jobs.popleft()
             self._finished.tape, self._finished.after = _NOTHING, None
         return not jobs
@@ -197,15 +196,12 @@ class Executor:
                 mailbox.task_done()
 
     def _poll(self, queue: Queue) -> bool:
-        """After a fault no tape is let go, since the report reads the launch from it."""
         if queue.put_off:
             for tape in queue.put_off:
                 if tape.cost < _TIMED_COST:
                     self._run(self._device, tape.address, self._own_scratch)
                 else:
                     self._run_timed(tape)
-            if self.state.fault:
-                return False
             queue.put_off.clear()
             queue.cost = 0
         elif runner := queue.runner:
@@ -245,7 +241,7 @@ class Executor:
                 self._poll(queue)
         if self._idle_runners:
             return self._idle_runners.pop()
-        return _Runner(self.state, self._new_scratch())
+        return _Runner(self._device, self._new_scratch())
 
     def _new_scratch(self) -> Scratch:
         scratch = Scratch()

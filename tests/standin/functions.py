@@ -133,7 +133,7 @@ def cuDriverGetVersion(out):
 def cuInit(flags: c_uint):
     assert flags == 0
     require(machine.initialised_by in (None, os.getpid()), Status.NOT_INITIALIZED)  # A fork.
-    require(machine.gpus, Status.NO_DEVICE)
+    require(machine.gpus and os.environ.get("CUDA_VISIBLE_DEVICES") != "", Status.NO_DEVICE)
     machine.initialised_by = os.getpid()
 
 
