@@ -11,7 +11,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 
 def _user_folder(variable: str, default: str) -> Path:
-    return Path(os.environ.get(variable) or Path.home() / default) / "graphreel"
+    # Path.home() raises in a container whose user has no name.
+    return Path(os.environ.get(variable) or os.path.expanduser(f"~/{default}"), "graphreel")
 
 
 _COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
