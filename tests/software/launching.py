@@ -1,5 +1,6 @@
 """Runs CUDA source on NumPy arrays through the driver interface, on whichever device is tested."""
 
+import math
 import re
 from contextlib import ExitStack
 
@@ -40,15 +41,25 @@ class Module:
 
 
 def module_of(text, arch=75):
-    """A fixture with the source's kernels loaded. `arch` is the oldest that it compiles for."""
+    """A fixture with the source's kernels loaded. `arch` is the oldest that it compiles for.
 
-    @pytest.fixture(scope="module")
-    def module(compiler, driver):
+    The software device optimizes only kernels that run for long, so these are also loaded with
+    that code from the start.
+    """
+    optimized = pytest.param("optimized", marks=pytest.mark.software)
+
+    @pytest.fixture(scope="module", params=["plain", optimized])
+    def module(request, compiler, driver):
         if driver.info.arch < arch:
             pytest.skip(f"needs sm_{arch}")
         kernels = tuple(re.findall(r"__global__ void (\w+)", text))
         binary = compiler.compile(Source(text, kernels), driver.info.arch)
-        handle = driver.load_module(binary.cubin, binary.ptx)
+        with pytest.MonkeyPatch.context() as patch:
+            ptx = binary.ptx
+            if request.param == "optimized":
+                patch.setattr("gpu.software.module._OPTIMIZED_AT_ONCE", math.inf)
+                ptx += "// Cached apart from the plain code.\n"
+            handle = driver.load_module(binary.cubin, ptx)
         stream = driver.create_stream()
         yield Module(driver, binary, handle, stream)
         driver.destroy_stream(stream)
