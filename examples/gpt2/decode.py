@@ -1,6 +1,6 @@
 """Greedy decoding with GPT-2: one request, and one graph launch, for each token.
 
-With a server running, and `pip install huggingface_hub tokenizers`:
+With a server running, and `pip install huggingface_hub "tokenizers>=1"`:
 
     python -m examples.gpt2.decode "The best way to learn CUDA is"
 """
@@ -112,7 +112,7 @@ def main() -> None:
         for name in ("config.json", "tokenizer.json", "model.safetensors")
     )
     config = json.loads(config_file.read_text())
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer = Tokenizer.from_file(str(tokenizer_file)).compile()
     prompt = tokenizer.encode(args.prompt).ids or [config["bos_token_id"]]
     with Client(args.url) as client:
         step = client.submit(document(client.upload(weights_file), config))

@@ -88,9 +88,9 @@ class Action:
 
     def make(self, values: Values) -> Op | None:
         """None where there is nothing to do."""
+        for check in self.requires:
+            check.verify(values)
         try:
-            for check in self.requires:
-                check.verify(values)
             return self._op(values)
         except Failure as failure:
             failure.step = self.step
@@ -131,10 +131,10 @@ class LaunchAction(Action):
         """Evaluates no more than it must, since a replay waits for it."""
         assert isinstance(op, Launch)
         values, args = {**captured, **values}, list(op.args)
+        for check in (*self.requires, *self.checks):
+            if not scalars.isdisjoint(check.names):
+                check.verify(values)
         try:
-            for check in (*self.requires, *self.checks):
-                if not scalars.isdisjoint(check.names):
-                    check.verify(values)
             for index, arg in enumerate(self.args):
                 if not (isinstance(arg, bytes) or scalars.isdisjoint(arg.names)):
                     args[index] = arg.resolve(values)

@@ -87,6 +87,8 @@ class Requirement(NamedTuple):
     """The tensor or input to blame."""
     what: str
     """What the value is, to start a sentence, such as `axis 0 of 'b'`."""
+    step: str | None = None
+    """The step to blame, where several were fused into the one that has it."""
 
 
 class Origin(Enum):

@@ -82,7 +82,7 @@ class Check:
         return names_in(self.expressions)
 
     def verify(self, values: Values) -> None:
-        value, low, high, name, what = self.requirement
+        value, low, high, name, what, _ = self.requirement
         got = value_of(value, values, name, self.step)
         least = low and value_of(low, values, name, self.step)
         most = high and value_of(high, values, name, self.step)
@@ -100,7 +100,7 @@ def open_checks(requirements: Iterable[Requirement], step: str | None) -> tuple[
     """Those that depend on the request. One that no request can meet fails here."""
     checks = []
     for requirement in requirements:
-        check = Check(requirement, step)
+        check = Check(requirement._replace(step=None), requirement.step or step)
         value, low, high, *_ = requirement
         if not check.names:
             check.verify({})

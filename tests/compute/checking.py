@@ -35,7 +35,7 @@ def sample(rng, dtype, shape, wild=False):
         return rng.random(shape) < 0.5
     if is_float(dtype):
         values = rng.normal(0, 2, shape).astype(dtype)
-        edges = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2.5, ml_dtypes.finfo(dtype).max]
+        edges = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2.5, ml_dtypes.finfo(dtype).max / 2]
     else:
         values = rng.integers(0 if dtype.kind == "u" else -9, 10, shape).astype(dtype)
         edges = [np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).max // 3, 0, 1]

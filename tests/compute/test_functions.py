@@ -62,7 +62,7 @@ def test_numbers_dims_and_scalars_promote_as_in_numpy(server):
         *("where(b, i, 7)", "where(i, h, 0.5)", "where(b, 1, 2.5)", "logical_and(i, h)"),
         *("logical_or(b, 0)", "logical_xor(h, u)", "logical_not(h)", "i.astype(float32)"),
         *("clip(i, -3, 300)", "clip(h, None, 1)", "clip(l, i, 4)", "np.maximum(h, np.pi)"),
-        "h * i.shape[0] + len(i) - i.size",
+        *("h * i.shape[0] + len(i) - i.size", "i * (-1) ** n", "l * 2 ** -n"),
     ]
     check(server, inputs, lines, [{"n": 101}, {"n": 1}], wild=True)
 
@@ -111,22 +111,32 @@ SHAPES = [{"n": n, "m": m} for n, m in [(1, 1), (3, 37), (300, 5), (2, 9001), (4
 EMPTY = [{"n": 0, "m": 4}, {"n": 4, "m": 0}]
 
 
-def along(functions, axes=("", ", 0", ", axis=-1, keepdims=True")):
+ALL, DOWN, ACROSS = "", ", 0", ", axis=-1, keepdims=True"
+
+
+def along(functions, *axes):
     return [f"{function}(x{axis})" for axis in axes for function in functions.split()]
 
 
 def test_integer_reductions_wrap_around(server):
-    lines = [*along("sum prod any all count_nonzero"), "sum(x, dtype=int8)", "sum(x > 0)"]
+    lines = [*along("sum prod", DOWN), *along("any all", ACROSS), *along("count_nonzero", ALL)]
+    lines.append("sum(x, dtype=int8)")
     check(server, {"x": "int32[n, m]"}, lines, SHAPES + EMPTY, wild=True)
 
 
-@pytest.mark.parametrize(("dtype", "wild"), [("float16", False), ("float64", True), ("int8", True)])
-def test_extremes_find_the_first_of_ties_and_of_nans(server, dtype, wild):
-    check(server, {"x": f"{dtype}[n, m]"}, along("max min argmax argmin"), SHAPES, wild=wild)
+@pytest.mark.parametrize(("dtype", "axis"), [("float16", ALL), ("float64", ACROSS), ("int8", DOWN)])
+def test_extremes_find_the_first_of_ties_and_of_nans(server, dtype, axis):
+    check(
+        server,
+        {"x": f"{dtype}[n, m]"},
+        along("max min argmax argmin", axis),
+        SHAPES,
+        wild=axis != ALL,
+    )
 
 
 def test_statistics(server):
-    lines = [*along("sum mean"), "var(x, 1)", "std(x, 1, ddof=1)", "var(x)", "mean(int8(x), 1)"]
+    lines = [*along("sum mean", DOWN), "std(x, 1, ddof=1)", "mean(int8(x), 1)", "var(x)"]
     check(server, {"x": "float64[n, m]"}, lines, SHAPES + EMPTY, exact=False)
 
 

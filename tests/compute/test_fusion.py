@@ -43,7 +43,8 @@ def test_steps_make_one_kernel_and_need_no_memory(server, lines):
     assert nodes(server, name, "memset", n=5, m=70) == []
     source = server.http.get(f"/v1/pipelines/{name}/graph", params={"format": "source"}).text
     assert "// y = " in source or "// and " in source
-    assert "$" not in source
+    assert source.count("__global__") == 1
+    assert " = $" not in source  # The legend names no hidden buffer.
 
 
 def test_outputs_and_their_reductions_share_a_kernel(server):
@@ -122,13 +123,16 @@ def test_a_kernel_step_reads_and_writes_an_undeclared_target(server):
 
 def test_offsets_are_patched_and_checked(server):
     inputs = {"x": "int32[n]", "at": "int32"}
-    name = server.submit(pipeline(inputs, {"y": "int32[2]"}, "y = x[at : at + 2] + x[-at]"))
+    name = server.submit(
+        pipeline(inputs, {"y": "int32[2]"}, "t = x[at : at + 2]", "y = t + x[-at]")
+    )
     x = [10, 20, 30, 40]
     replies = [server.replay(name, {"x": x, "at": at}) for at in (0, 1, 2)]
     assert [reply["outputs"]["y"] for reply in replies] == [[20, 30], [60, 70], [60, 70]]
     assert [reply["captured"] for reply in replies] == [True, False, False]
     for at in (3, -1):
-        assert problem(server.post(name, {"x": x, "at": at}), "InvalidParameter")["field"] == "at"
+        failure = problem(server.post(name, {"x": x, "at": at}), "InvalidParameter")
+        assert (failure["field"], failure["step"]) == ("at", "/steps/0")
 
 
 def test_bad_ids_fail_the_replay_and_nothing_else(server):
@@ -155,6 +159,7 @@ def test_bad_ids_fail_the_replay_and_nothing_else(server):
 )
 def test_shapes_are_checked_on_each_request(server, a, b, field):
     inputs = {"a": "int8[n]", "b": "int8[m]"}
-    name = server.submit(pipeline(inputs, {"y": "int8"}, "y = max(a + b) + n"))
-    assert problem(server.post(name, {"a": a, "b": b}), "InvalidParameter")["field"] == field
+    name = server.submit(pipeline(inputs, {"y": "int8"}, "t = max(a + b) + n", "y = t"))
+    failure = problem(server.post(name, {"a": a, "b": b}), "InvalidParameter")
+    assert (failure["field"], failure["step"]) == (field, "/steps/0")
     assert server.replay(name, {"a": [1, 2], "b": [5, 3]})["outputs"] == {"y": [8]}

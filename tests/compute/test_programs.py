@@ -1,6 +1,7 @@
 """Seeded random programs, which fusion is free to rearrange, give NumPy's results bit for bit."""
 
 import random
+import re
 import warnings
 
 import numpy as np
@@ -26,6 +27,7 @@ PATTERNS = [
 COLLECTIVES = [
     *("sum(int32({}))", "sum(int16({}), 0)", "sum(int32({}), -1, keepdims=True)"),
     *("sum(uint8({}), -1, keepdims=True)", "any({}, -1)", "cumsum(int8({}), -1)"),
+    *("argmax(concatenate([ravel({}), ones(1, int8)]))", "roll({}, n - 3, -1)"),
     *("(int32({}) @ int32({}).T)", "(int64({}) @ arange(m))"),
 ]
 OVERLAPS = [
@@ -76,13 +78,32 @@ class Program:
             self.names.append(f"t{number}")
 
 
-def program(seed, statements=14):
+def program(seed, statements=16):
+    """Its results are the inputs, which it may change, and the temporaries that nothing reads."""
     built = Program(seed)
     while len(built.lines) < statements:
         built.grow()
-    return built.inputs, built.lines + [f"r{k} = {name}" for k, name in enumerate(built.names)]
+    read = set(re.findall(r"\w+", " ".join(others_read(line) for line in built.lines)))
+    results = [name for name in built.names if name in built.inputs or name not in read]
+    return built.inputs, built.lines + [f"r{k} = {name}" for k, name in enumerate(results)]
+
+
+def others_read(line):
+    """The right side, less the target's own name."""
+    target, right = line.split(" = ")
+    return re.sub(rf"\b{target.partition('[')[0]}\b", "", right)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs(server, seed):
     check(server, *program(seed), REQUESTS, wild=True, seed=seed)
+
+
+@pytest.mark.parametrize(("seed", "dims"), list(enumerate(REQUESTS, start=100)))
+def test_random_programs_of_fixed_shape(server, seed, dims):
+    def fixed(text):
+        return re.sub(r"\b[nm]\b", lambda name: str(dims[name[0]]), text)
+
+    inputs, lines = program(seed)
+    inputs = {name: fixed(declaration) for name, declaration in inputs.items()}
+    check(server, inputs, list(map(fixed, lines)), [{}], wild=True, seed=seed)

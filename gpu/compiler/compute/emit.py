@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from gpu.compiler.compute.kernels import (
     passes_for,
 )
 from gpu.compiler.compute.operations import held_as, is_half, stored_as
+from gpu.compiler.compute.scratch import Scratch
 from gpu.compiler.compute.terms import (
     AlarmNumber,
     Atom,
@@ -48,41 +48,28 @@ class Launch(NamedTuple):
     block: Shape
 
 
-class Workspace(NamedTuple):
-    """Where the blocks that share a row meet."""
-
-    partials: str
-    tickets: str
-
-
-@dataclass
-class Function:
+class Function(NamedTuple):
     """One kernel's text without its name, so that equal ones can be found."""
 
     kind: str
     parameters: list[str]
     body: list[str]
     launches: list[Launch]
-    legend: str
-    quotes: list[str] = field(default_factory=list)
+    overwrites: frozenset[str]
+    comments: list[str]
 
 
 class Writer:
     """Writes one kernel. A parameter is made when the body first needs it."""
 
-    def __init__(
-        self,
-        stores: Mapping[str, Store],
-        catalogue: Catalogue,
-        workspace: Callable[[AlongRows, RowLaunch, int], Workspace],
-    ) -> None:
+    def __init__(self, stores: Mapping[str, Store], catalogue: Catalogue, scratch: Scratch) -> None:
         self._stores = stores
         self._catalogue = catalogue
-        self._workspace = workspace
+        self._scratch = scratch
         self._parameters: dict[Hashable, tuple[str, str, Argument]] = {}
         self._counts: dict[str, int] = {}
         self._names: dict[Term, str] = {}
-        self.loaded: set[str] = set()
+        self._loaded: set[str] = set()
 
     def write(self, kernel: Kernel) -> Function:
         match kernel:
@@ -102,7 +89,7 @@ class Writer:
             f"if (i >= {size}) return;",
             *self._block(self._stores),
         ]
-        return self._function("elementwise", body, (cdiv(kernel.size, BLOCK),))
+        return self._function(kernel, "elementwise", body, (cdiv(kernel.size, BLOCK),))
 
     def _rows(self, kernel: Rows) -> Function:
         per_row = {name: store for name, store in self._stores.items() if store.per_row}
@@ -123,20 +110,21 @@ class Writer:
                 loop.append(f"{name}.add({{{self._spell(fold.operands[0])}{', col' * ranked}}});")
                 self._names[fold] = f"{name}.{'index' if ranked else 'value'}"
             body += ["row.each([&](Index col) {", *_indent(loop), "});"]
-            body += [f"row.combine({name});" for name in names]
-            if names and launch.splits != ONE:
-                workspace = self._workspace(kernel, launch, len(names))
-                partials = self._parameter("partials", "void*", "partials", Reference(workspace[0]))
-                tickets = self._parameter("tickets", "uint32*", "tickets", Reference(workspace[1]))
-                body.append(
-                    f"if (!row.join_splits({partials}, {tickets}, {', '.join(names)})) return;"
-                )
-        if self.loaded & per_row.keys():
+            body += self._combine(kernel, launch, names)
+        if self._loaded & per_row.keys():
             body.append("__syncthreads();  // The row's other threads read what is stored next.")
         if per_row:
             body += ["if (!row.leads()) return;", *self._block(per_row)]
         splits = launch.splits if folds or not per_row else ONE
-        return self._function("rows", body, (launch.groups, splits), launch.block)
+        return self._function(kernel, "rows", body, (launch.groups, splits), launch.block)
+
+    def _combine(self, kernel: Rows, launch: RowLaunch, folds: list[str]) -> list[str]:
+        if not folds or launch.splits == ONE:
+            return [f"row.combine({fold});" for fold in folds]
+        workspace = self._scratch.workspace(kernel, launch, len(folds))
+        partials = self._parameter("partials", "void*", "partials", Reference(workspace.partials))
+        tickets = self._parameter("tickets", "uint32*", "tickets", Reference(workspace.tickets))
+        return [f"if (!row.combine_split({partials}, {tickets}, {', '.join(folds)})) return;"]
 
     def _scan(self, kernel: Scans) -> Function:
         launch = row_launch(kernel.rows, kernel.columns, kernel.strided, True)
@@ -150,13 +138,15 @@ class Writer:
         ]
         totals, stage = "nullptr", "false"
         if launch.splits != ONE:
-            workspace = self._workspace(kernel, launch, 1)
+            workspace = self._scratch.workspace(kernel, launch, 1)
             totals = self._parameter("partials", "void*", "totals", Reference(workspace.partials))
             stage = self._parameter("stage", "bool", "only_totals", False)
         body.append(
             f"row.scan<{kernel.accumulator(kernel.first)}>({totals}, {stage}, load, store);"
         )
-        function = self._function("scan", body, (launch.groups, launch.splits), launch.block)
+        function = self._function(
+            kernel, "scan", body, (launch.groups, launch.splits), launch.block
+        )
         if launch.splits != ONE:
             args = tuple(True if arg is False else arg for arg in function.launches[0].args)
             grid = launch.split_groups, launch.splits
@@ -177,7 +167,7 @@ class Writer:
             f"tile.multiply<{held}, {layout}>(left, right, store);",
         ]
         tiles = kernel.batches * cdiv(kernel.height, TILE) * cdiv(kernel.width, TILE)
-        return self._function("matmul", body, (tiles,))
+        return self._function(kernel, "matmul", body, (tiles,))
 
     def _row(self, kernel: AlongRows) -> str:
         sizes = f"{self._spell(kernel.rows)}, {self._spell(kernel.columns)}"
@@ -217,7 +207,7 @@ class Writer:
             case Index():
                 return self._index(operand)
             case Memory(tensor):
-                self.loaded.add(tensor)
+                self._loaded.add(tensor)
                 return self._pointer(tensor)
             case Scalar(name):
                 held = held_as(self._catalogue.scalars[name].dtype)
@@ -257,21 +247,48 @@ class Writer:
         return f"{stem}{self._counts[stem]}"
 
     def _function(
-        self, kind: str, body: list[str], grid: Shape, block: Shape = _FLAT_BLOCK
+        self, kernel: Kernel, kind: str, body: list[str], grid: Shape, block: Shape = _FLAT_BLOCK
     ) -> Function:
         ordered = sorted(self._parameters.values(), key=lambda p: ("*" not in p[0], p[1][:2]))
-        meanings = (
+        legend = [
             f"{name} = {argument.name if isinstance(argument, Scalar) else argument!s}"
             for _, name, argument in ordered
             if name[-1].isdigit()
+        ]
+        place = self._scratch.place
+        args = tuple(place(arg) if isinstance(arg, Reference) else arg for _, _, arg in ordered)
+        whole = {name for name, store in self._stores.items() if store.whole} - self._loaded
+        overwrites = frozenset(
+            arg.tensor
+            for arg in args
+            if isinstance(arg, Reference)
+            and (arg.tensor in whole or self._scratch.needs_no_zeros(arg.tensor))
         )
         return Function(
             kind,
             [f"{spelling} {name}" for spelling, name, _ in ordered],
             body,
-            [Launch(tuple(argument for _, _, argument in ordered), grid, block)],
-            ", ".join(meanings),
+            [Launch(args, grid, block)],
+            overwrites,
+            [*_quotes(kernel), *_indent(_wrap(legend))],
         )
+
+
+def _quotes(kernel: Kernel) -> list[str]:
+    texts = list({id(s): s.text for task in kernel.tasks for s in task.statements}.values())
+    left_out = len(texts) - _MAX_QUOTES
+    return texts if left_out <= 0 else [*texts[:_MAX_QUOTES], f"and {left_out} more"]
+
+
+def _wrap(items: Iterable[str]) -> list[str]:
+    """A list with commas, over lines that break only between items."""
+    lines = textwrap.wrap(
+        ", ".join(item.replace(" ", "`") for item in items),
+        _WIDTH - 7,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("`", " ") for line in lines]
 
 
 def _roots(stores: Iterable[Store]) -> list[Operand]:
@@ -314,14 +331,9 @@ def _header(name: str) -> str:
 
 
 def _define(name: str, function: Function) -> str:
-    quotes = function.quotes[:_MAX_QUOTES]
-    if len(function.quotes) > _MAX_QUOTES:
-        quotes.append(f"and {len(function.quotes) - _MAX_QUOTES} more")
-    legend = textwrap.wrap(f"where {function.legend}", _WIDTH - 3)
     opening = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {name}('
-    rows = textwrap.wrap(", ".join(p.replace(" ", "~") for p in function.parameters), _WIDTH - 7)
-    parameters = "\n".join(_indent(row.replace("~", " ") for row in rows))
-    lines = [*map(_comment, quotes + legend), opening, parameters + ") {", *_indent(function.body)]
+    parameters = "\n".join(_indent(_wrap(function.parameters))) + ") {"
+    lines = [*map(_comment, function.comments), opening, parameters, *_indent(function.body)]
     return "\n".join([*lines, "}", ""])
 
 

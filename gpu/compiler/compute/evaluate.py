@@ -18,7 +18,7 @@ from gpu.compiler.compute.elementwise import apply, cast
 from gpu.compiler.compute.functions import FUNCTIONS
 from gpu.compiler.compute.operations import OPERATIONS
 from gpu.compiler.compute.shaping import swapaxes, transpose
-from gpu.compiler.compute.sizes import check_simple, elements
+from gpu.compiler.compute.sizes import check_simple, elements, never_negative
 from gpu.compiler.compute.syntax import LoweringError
 from gpu.compiler.compute.trace import Trace
 from gpu.compiler.compute.values import (
@@ -34,7 +34,15 @@ from gpu.compiler.compute.values import (
     number,
 )
 from gpu.errors import Code, Failure
-from gpu.pipeline.expressions import MAX_BITS, Expression, ExpressionError, maximum, minimum, symbol
+from gpu.pipeline.expressions import (
+    MAX_BITS,
+    ZERO,
+    Expression,
+    ExpressionError,
+    maximum,
+    minimum,
+    symbol,
+)
 from gpu.pipeline.problems import child, did_you_mean
 from gpu.pipeline.types import DTYPES, DType, is_integer
 
@@ -215,8 +223,9 @@ def _operate(trace: Trace, op: ast.AST, *operands: Value) -> Value:
             candidate = function(*(operand.exact for operand in operands))
             check_simple(candidate)
             exact = candidate
-    if weak and isinstance(op, ast.Pow) and literals and operands[1].exact and literals[-1] < 0:
-        operands = (cast(trace, operands[0], FLOAT64), operands[1])  # As in Python: `n ** -1`.
+    exponent = operands[-1].exact if weak and isinstance(op, ast.Pow) else None
+    if exponent and exponent != ZERO and never_negative(-exponent, trace.naturals):
+        operands = cast(trace, operands[0], FLOAT64), operands[1]  # As in Python: `2 ** -i`.
     result = apply(trace, name, *operands)
     return replace(result, weak=weak and result.dtype != BOOL, exact=exact)
 

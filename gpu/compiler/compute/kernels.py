@@ -49,6 +49,8 @@ from gpu.pipeline.model import Scalar, Shape
 
 _MAX_TERMS = 400
 _MAX_TASKS = 256
+_MAX_PASSES = 5
+"""Each pass over a row works out again what the earlier ones did."""
 _SHORT_ROW = 8192
 _MANY_ROWS = 16
 
@@ -246,7 +248,8 @@ class Rows(AlongRows):
             store = store._replace(per_row=True)
         else:
             store = self._follow(task, body, self.at, self.shape)
-        return store if store and (passes_for(store) <= 1 or self._fits_a_block()) else None
+        most = _MAX_PASSES if self._fits_a_block() else 1
+        return store if store and passes_for(store) <= most else None
 
     def _fits_a_block(self) -> bool:
         """Whether the GPU stays busy with each row in one block, as a second pass needs."""

@@ -7,20 +7,18 @@ from dataclasses import replace
 from itertools import groupby
 
 from gpu.compiler.compute import assignment
-from gpu.compiler.compute.emit import Module, Writer
+from gpu.compiler.compute.emit import Function, Module, Writer
 from gpu.compiler.compute.fusion import fuse
 from gpu.compiler.compute.kernels import Kernel
 from gpu.compiler.compute.scratch import Scratch
 from gpu.compiler.compute.syntax import Statement, blaming, statements_of
 from gpu.compiler.compute.trace import Catalogue, Trace
-from gpu.compiler.compute.values import is_hidden
 from gpu.pipeline.model import (
     ComputeStep,
     IfStep,
     KernelStep,
     Origin,
     Parsed,
-    Reference,
     RepeatStep,
     Requirement,
     Step,
@@ -137,50 +135,41 @@ class _Lowering:
             kernels = fuse(tasks, self._catalogue)
         # Backwards, since a temporary is stored only if a later kernel loads it.
         self._scratch.begin(kernels, variables)
+        functions = [self._write(kernel) for kernel in reversed(kernels)][::-1]
         steps: list[KernelStep] = []
-        requires: dict[Requirement, None] = {}
-        for kernel in reversed(kernels):
-            requires |= dict.fromkeys(each for task in kernel.tasks for each in task.requires)
-            last = kernel.tasks[-1].statements[-1]
-            with blaming(last.step, last.text):
-                launches = self._launches(kernel)
-            if launches:
-                launches[0] = replace(launches[0], requires=tuple(requires))
-                requires = {}
-            steps += reversed(launches)
+        requires: list[Requirement] = []
+        for kernel, function in zip(kernels, functions, strict=True):
+            requires += [each for task in kernel.tasks for each in task.requires]
+            if function is None:
+                continue
+            name, step = self._module.add(function), kernel.tasks[-1].statements[-1].step
+            for launch in function.launches:
+                steps.append(
+                    KernelStep(
+                        pointer=step.pointer,
+                        label=step.label,
+                        kernel=name,
+                        args=launch.args,
+                        grid=launch.grid,
+                        block=launch.block,
+                        origin=Origin.GENERATED,
+                        overwrites=function.overwrites,
+                        requires=tuple(requires),
+                    )
+                )
+                requires = []
         if steps and requires:
-            steps[-1] = replace(steps[-1], requires=(*requires, *steps[-1].requires))
-        return steps[::-1]
+            steps[-1] = replace(steps[-1], requires=(*steps[-1].requires, *requires))
+        return steps
 
-    def _launches(self, kernel: Kernel) -> list[KernelStep]:
+    def _write(self, kernel: Kernel) -> Function | None:
+        """None if nothing that the kernel stores is needed."""
         scratch = self._scratch
         stores = {name: store for name, store in kernel.stores.items() if scratch.is_needed(name)}
         if not stores:
-            return []
-        writer = Writer(stores, self._catalogue, scratch.workspace)
-        function = writer.write(kernel)
-        statements = {id(s): s for task in kernel.tasks for s in task.statements}.values()
-        function.quotes = [statement.text for statement in statements]
-        name, step = self._module.add(function), kernel.tasks[-1].statements[-1].step
-        whole = {name for name, store in stores.items() if store.whole and not is_hidden(name)}
-        whole -= writer.loaded
-        steps = []
-        for launch in function.launches:
-            args = [
-                scratch.place(arg) if isinstance(arg, Reference) else arg for arg in launch.args
-            ]
-            named = {arg.tensor for arg in args if isinstance(arg, Reference)}
-            steps.append(
-                KernelStep(
-                    pointer=step.pointer,
-                    label=step.label,
-                    kernel=name,
-                    args=tuple(args),
-                    grid=launch.grid,
-                    block=launch.block,
-                    origin=Origin.GENERATED,
-                    overwrites=frozenset(whole | set(filter(scratch.needs_no_zeros, named))),
-                )
-            )
+            return None
+        last = kernel.tasks[-1].statements[-1]
+        with blaming(last.step, last.text):
+            function = Writer(stores, self._catalogue, scratch).write(kernel)
         scratch.release(kernel)
-        return steps
+        return function

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from gpu.compiler.compute.emit import Workspace
 from gpu.compiler.compute.geometry import MAX_SPLIT_BLOCKS, WARP, RowLaunch
 from gpu.compiler.compute.kernels import AlongRows, Kernel
 from gpu.compiler.compute.sizes import elements
@@ -18,6 +18,13 @@ from gpu.pipeline.model import STATUS, Reference, Tensor
 _SPARE = 4
 """Memory is reused only past this many idle buffers of a size, since reuse orders its two users."""
 _TICKETS = "$tickets"
+
+
+class Workspace(NamedTuple):
+    """Where the blocks that share a row meet."""
+
+    partials: str
+    tickets: str
 
 
 class Scratch:

@@ -92,7 +92,8 @@ class Trace:
             raise LoweringError(f"{what} must be {bounds}, but is {value}")
         if any(margin.constant is None for margin in margins):
             blame = blame or min(value.names, default=self.statement.target)
-            self._requires[Requirement(value, low, high, blame, what)] = None
+            step = self.statement.step.label
+            self._requires[Requirement(value, low, high, blame, what, step)] = None
 
     def alarm(self, culprit: Value, expected: str, got: str) -> int:
         """The number of an InvalidParameter that a kernel raises about `culprit`'s elements."""

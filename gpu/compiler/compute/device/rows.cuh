@@ -96,23 +96,25 @@ template <Order order> struct Row {
         combine(total, unused);
     }
 
-    // The second stage of a split reduction, in the same launch: each block publishes its totals,
-    // and the last to do so adds them all up. Returns whether this block has the row's totals.
+    // `combine` for a row that may be split, with the second stage in the same launch: each block
+    // publishes its totals, and the last to do so adds them up. Only that block gets true.
     template <class... Folds>
-    __device__ bool join_splits(void* partials, uint32* tickets, Folds&... folds) const {
-        if (gridDim.y == 1) return true;
-        int slot = 0;
-        if (leads()) ((parts<Folds>(partials, slot++)[blockIdx.y] = folds), ...);
-        __threadfence();
-        __syncthreads();
-        // The count wraps to zero, ready for the next launch.
-        const uint32 others = gridDim.y - 1;
-        const bool last = thread == 0 && atomicInc(&tickets[blockIdx.x], others) == others;
-        __threadfence();
-        if (!__syncthreads_or(last)) return false;
-        slot = 0;
-        ((folds = collect(parts<Folds>(partials, slot++), gridDim.y)), ...);
-        return true;
+    __device__ bool combine_split(void* partials, uint32* tickets, Folds&... folds) const {
+#pragma unroll 1
+        for (uint32 others = gridDim.y - 1;; others = 0) {
+            (combine(folds), ...);
+            if (others == 0) return true;
+            int slot = 0;
+            if (leads()) ((parts<Folds>(partials, slot++)[blockIdx.y] = folds), ...);
+            __threadfence();
+            __syncthreads();
+            // The count wraps to zero, ready for the next launch.
+            const bool last = thread == 0 && atomicInc(&tickets[blockIdx.x], others) == others;
+            __threadfence();
+            if (!__syncthreads_or(last)) return false;
+            slot = 0;
+            ((folds = lane_total(parts<Folds>(partials, slot++), gridDim.y)), ...);
+        }
     }
 
     // Each block scans one chunk of its rows. If there are several, a first launch with
@@ -123,13 +125,15 @@ template <Order order> struct Row {
         const Index chunk = (columns + gridDim.y - 1) / gridDim.y, begin = chunk * blockIdx.y;
         const Index end = exists ? min(begin + chunk, columns) : 0;
         Fold carry;
-        if (only_totals) {
+        if (only_totals)
             for (Index col = begin + lane; col < end; col += lanes) carry.add({load(col)});
-            combine(carry);
+        else
+            carry = lane_total(parts<Fold>(partials, 0), blockIdx.y);
+        if (gridDim.y > 1) combine(carry);
+        if (only_totals) {
             if (leads()) parts<Fold>(partials, 0)[blockIdx.y] = carry;
             return;
         }
-        if (blockIdx.y > 0) carry = collect(parts<Fold>(partials, 0), blockIdx.y);
         for (Index tile = begin; tile < begin + chunk; tile += lanes * RUN) {
             const Index first = tile + lane * RUN;
             Fold total, before = carry, run[RUN];
@@ -155,11 +159,10 @@ template <Order order> struct Row {
         return reinterpret_cast<Fold*>(words) + index * gridDim.y;
     }
 
-    template <class Fold> __device__ Fold collect(const Fold* parts, int count) const {
+    template <class Fold> __device__ Fold lane_total(const Fold* parts, int count) const {
         Fold total;
 #pragma unroll 1
         for (int part = lane; exists && part < count; part += lanes) total.add(parts[part]);
-        combine(total);
         return total;
     }
 };
