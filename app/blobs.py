@@ -100,8 +100,8 @@ class Blobs:
         # In this order a crash can leave a file without a row, but never a row without a file.
         # Freeing gigabytes is slow, so only the rename holds the lock.
         retired = self._uploads / secrets.token_hex(16)
-        await self._database.write(drop_row)
-        await self._database.write(retire_file)
+        await self._database.write(drop_row, vital=True)
+        await self._database.write(retire_file, vital=True)
         with file_errors(f"delete blob {digest}"):
             await asyncio.to_thread(retired.unlink, missing_ok=True)
 

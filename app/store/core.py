@@ -111,7 +111,7 @@ class Store:
             )
 
         with self._watcher.writing(name):
-            existed = await self.database.write(write)
+            existed = await self.database.write(write, vital=True)
             self._watcher.note_written(name, None)
         await drop_orphaned_chunks(self.database)
         return existed

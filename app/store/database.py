@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, 
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from app.store import migrations
+from app.store.reserve import Reserve
 from app.store.tables import counters
 from gpu.errors import Code, Failure
 
@@ -49,10 +51,11 @@ _LIBPQ_DEFAULTS = {
 class Database:
     """Runs functions of a connection, each as one transaction. Storage errors become `Io`."""
 
-    def __init__(self, engine: Engine, setup: tuple[str, ...]) -> None:
+    def __init__(self, engine: Engine, setup: tuple[str, ...], reserve: Reserve | None) -> None:
         self.shared = engine.dialect.name == "postgresql"
         """Whether other replicas may be writing too."""
         self._engine = engine
+        self._reserve = reserve
         self._threads = ThreadPoolExecutor(_THREADS, "store")
         self._urgent_thread = ThreadPoolExecutor(1, "store-urgent")
 
@@ -68,7 +71,7 @@ class Database:
             URL.create("sqlite", database=str(path)),
             connect_args={"timeout": DEADLINE, "isolation_level": None},  # we say BEGIN ourselves
         )
-        return cls(engine, _SQLITE_SETUP)
+        return cls(engine, _SQLITE_SETUP, Reserve(path.with_name("reserve")))
 
     @classmethod
     def postgres(cls, address: str) -> Database:
@@ -85,22 +88,23 @@ class Database:
                 f"the PostgreSQL driver cannot be loaded: {error}",
                 hint='Install it with `pip install ".[postgres]"` in graphreel\'s folder.',
             ) from None
-        return cls(engine, _POSTGRES_SETUP)
+        return cls(engine, _POSTGRES_SETUP, None)
 
     async def migrate(self) -> None:
         if not await self.read(migrations.is_current):
-            await asyncio.to_thread(self._transact, migrations.upgrade, "BEGIN IMMEDIATE")
+            await asyncio.to_thread(self._write, migrations.upgrade, vital=False)
 
     async def read(self, work: Work[T]) -> T:
-        return await self._run(self._threads, work, "BEGIN")
+        return await self._run(self._threads, partial(self._transact, work, "BEGIN"))
 
-    async def write(self, work: Work[T], *, urgent: bool = False) -> T:
-        """Returns once the commit is durable. `urgent` work does not queue behind the rest.
+    async def write(self, work: Work[T], *, urgent: bool = False, vital: bool = False) -> T:
+        """Returns once the commit is durable. After `Io` it may or may not have happened.
 
-        After `Io` from PostgreSQL the commit may or may not have happened.
+        `urgent` work does not queue behind the rest. `vital` work frees space or saves state, and
+        may run a second time, on the reserve, if the disk is full.
         """
         threads = self._urgent_thread if urgent else self._threads
-        return await self._run(threads, work, "BEGIN IMMEDIATE")
+        return await self._run(threads, partial(self._write, work, vital))
 
     def close(self) -> None:
         """Blocks until the transactions in progress have ended."""
@@ -108,12 +112,25 @@ class Database:
             threads.shutdown(cancel_futures=True)
         self._engine.dispose()
 
-    async def _run(self, threads: ThreadPoolExecutor, work: Work[T], begin: str) -> T:
-        running = asyncio.get_running_loop().run_in_executor(threads, self._transact, work, begin)
+    async def _run(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
+        running = asyncio.get_running_loop().run_in_executor(threads, call)
         try:
             return await asyncio.wait_for(running, DEADLINE if self.shared else None)
         except TimeoutError:
             raise Failure(Code.Io, f"the database gave no answer in {DEADLINE:g} s") from None
+
+    def _write(self, work: Work[T], vital: bool) -> T:
+        transact = partial(self._transact, work, "BEGIN IMMEDIATE")
+        try:
+            result = transact()
+        except Failure as failure:
+            if not (vital and self._reserve and failure.code is Code.Io):
+                raise
+            with self._reserve.spent():
+                return transact()
+        if self._reserve:
+            self._reserve.refill()
+        return result
 
     def _transact(self, work: Work[T], sqlite_begin: str) -> T:
         try:

@@ -127,7 +127,7 @@ class Claim:
 
         try:
             for start in range(0, len(view) or 1, CHUNK):
-                await self._fenced(partial(write, start=start))
+                await self._fenced(partial(write, start=start), vital=True)
         except Failure:
             if not self.void:
                 raise
@@ -205,7 +205,7 @@ class Claim:
             return StoredState(row.version + 1, lost=REDECLARED), None
         return StoredState(row.version), row.size if row.holds == Holds.CHECKPOINT else None
 
-    async def _fenced(self, work: Work[T]) -> T:
+    async def _fenced(self, work: Work[T], vital: bool = False) -> T:
         def fence(connection: Connection) -> T:
             mine = (owners.c.epoch == self.epoch) & owners.c.replica.is_not(None)
             lock = update(owners).where(mine).values(beat=owners.c.beat + 1)
@@ -219,7 +219,7 @@ class Claim:
                 )
             return work(connection)
 
-        return await self._database.write(fence)
+        return await self._database.write(fence, vital=vital)
 
     def _check_room(self, connection: Connection) -> None:
         live = (sessions.c.pipeline == self.pipeline) & (sessions.c.holds != Holds.RESET)

@@ -74,6 +74,7 @@ class Postgres:
         self._names = count()
         self._process = None
         (self.port,) = free_ports(1)
+        self.url = f"postgresql://reel:{self.PASSWORD}@127.0.0.1:{self.port}/postgres"
 
     def __enter__(self):
         (self._folder / "password").write_text(self.PASSWORD)
@@ -112,18 +113,16 @@ class Postgres:
             self.start()
 
     def new_database(self):
+        """A schema stands in for one, since a database is hundreds of files to copy and delete."""
         name = f"test{next(self._names)}"
-        with self._psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
-
-    def url(self, database):
-        return f"postgresql://reel:{self.PASSWORD}@127.0.0.1:{self.port}/{database}"
+        with self._psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url}?options=-csearch_path%3D{name}"
 
     def _answers(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
         try:
-            self._psycopg.connect(self.url("postgres")).close()
+            self._psycopg.connect(self.url).close()
         except self._psycopg.OperationalError:
             return False
         return True

@@ -4,6 +4,8 @@ import os
 import random
 
 import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
 
 from tests.store.replica import chunks, fails, on_postgres, on_sqlite, pipeline
 
@@ -75,6 +77,31 @@ async def test_a_refused_or_broken_upload_leaves_nothing(start, tmp_path):
         await blobs.put(broken())
     assert files(tmp_path) == []
     assert await blobs.page(10, None) == ([], None)
+
+
+@on_sqlite
+async def test_the_reserve_makes_room_on_a_full_disk_to_delete_and_to_save(start, settings):
+    replica = await start()
+    blob, _ = await replica.blobs.put(chunks(b"what fills the disk"))
+    await replica.store.create(pipeline("a"), [blob.digest])
+    claim = await replica.ownership.claim("a")
+    await claim.open("s", "v1")
+    reserve = settings.data_dir / "reserve"
+
+    def full_while_the_reserve_is_there(_connection, _cursor, statement, *_):
+        if statement == "BEGIN IMMEDIATE" and reserve.exists():
+            raise OperationalError(statement, None, OSError("database or disk is full"))
+
+    engine = replica.store.database._engine
+    event.listen(engine, "before_cursor_execute", full_while_the_reserve_is_there)
+    with fails("Io"):
+        await replica.store.create(pipeline("b"))
+    await claim.save("s", "v1", 1, b"x")
+    assert await claim.peek("s", "v1") == (1, b"x", None)
+    assert await replica.store.delete("a")
+    await replica.blobs.delete(blob.digest)
+    assert replica.blobs.path(blob.digest) is None
+    assert reserve.stat().st_size == 4 << 20
 
 
 @on_postgres

@@ -34,7 +34,9 @@ def write_data_directory(destination):
             server.http.delete("/v1/pipelines/counter/state", params={"session": "ended"})
             server.replay("fleeting")
             problem(server.post("weighted"), "InvalidParameter")
-        shutil.copytree(Path(folder, "data"), destination, ignore=shutil.ignore_patterns("lock"))
+        shutil.copytree(
+            Path(folder, "data"), destination, ignore=shutil.ignore_patterns("lock", "reserve")
+        )
 
 
 @pytest.mark.parametrize("release", ["0.1.0"])

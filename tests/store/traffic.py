@@ -26,6 +26,9 @@ COUNTER = {
 
 
 class Client:
+    pause = 0.02 if ROUNDS == 1 else 0.002
+    """Seconds between requests, which leave a starting server some CPU."""
+
     def __init__(self, url):
         headers = {"Authorization": f"Bearer {TOKEN}"}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=90, verify=False)
@@ -61,6 +64,8 @@ class Stateless(Client):
 
 
 class Submitter(Client):
+    pause = 0.05
+
     def __init__(self, url):
         super().__init__(url)
         self.accepted = set()
@@ -141,11 +146,8 @@ class Traffic:
 
     def _run(self, client):
         with client.http:
-            while not self._stop.is_set():
-                before = client.successes
+            while not self._stop.wait(client.pause):
                 client.step()
-                if client.successes == before or isinstance(client, Submitter):
-                    self._stop.wait(0.02)
 
     def flow(self, clients=None):
         """Waits until each client has succeeded a few more times."""
