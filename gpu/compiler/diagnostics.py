@@ -21,6 +21,7 @@ _ERROR = re.compile(
     r": (?P<message>.*)(?P<context>(?:\n(?:  |\t).*)*)",
     re.MULTILINE,
 )
+_ABOUT_NAMES = re.compile(rf"^{NAME_EXPRESSIONS}\(.*\n(?:[ \t].*\n)*\n?", re.MULTILINE)
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (\S+)")
 
 
@@ -61,5 +62,5 @@ def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:
         Code.NvrtcCompilation,
         f"{place}{first['message']}{more}",
         diagnostics=diagnostics[:_MOST_DIAGNOSTICS],
-        log=log[:_LONGEST_LOG],
+        log=_ABOUT_NAMES.sub("", log)[:_LONGEST_LOG],
     )

@@ -21,6 +21,7 @@ def refusal(compiler, source, code=Code.NvrtcCompilation, arch=90):
         compiler.compile(source, arch)
     assert raised.value.code is code, raised.value
     assert sys.prefix not in str(raised.value.problem())
+    assert "__probe" not in str(raised.value.problem())
     return raised.value
 
 
@@ -161,6 +162,7 @@ def test_an_error_inside_a_library_points_at_its_caller(compiler):
         (kernel("gone();", "__device__ void gone();"), "Unresolved extern function"),
         (kernel('asm("nonsense;");'), "nonsense"),
         (kernel("*y = t[threadIdx.x];", "__constant__ float t[20000];"), "too much"),
+        (Source("int x = ;", ("k",)), "expected an expression"),
         (kernel(before="#error stop here"), "stop here"),
         (kernel(before="#include <absent.h>"), "absent.h"),
     ],

@@ -24,6 +24,7 @@ MMA = [
     for depth in (8, 16)
     for source, total in (("f16", "f32"), ("f16", "f16"), ("bf16", "f32"))
 ] + [(8, "tf32", "f32"), (32, "s8", "s32")]
+QUAD_PAIRS = [("row", "col", "f32"), ("col", "row", "f16")]
 LDMATRIX = [(count, transposed) for count in (1, 2, 4) for transposed in (False, True)]
 DTYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32}
 DTYPES |= {"tf32": np.float32, "s8": np.int8, "s32": np.int32}
@@ -55,7 +56,7 @@ def registers(name, count):
 
 def register_kernel(name, counts, code):
     """Each lane loads a0.., b0.. and c0.. from its row of three arrays, and stores c0.. back."""
-    lines = [".reg .b32 a<4>, b<4>, c<4>;"]
+    lines = [".reg .b32 a<4>, b<4>, c<8>;"]
     for slot, (operand, count) in enumerate(zip("abc", counts, strict=True)):
         lines += [f"ld.b32 {operand}{i}, [%{slot}+{4 * i}];" for i in range(count)]
     lines += [code, *(f"st.b32 [%2+{4 * i}], c{i};" for i in range(counts[2]))]
@@ -76,6 +77,13 @@ def mma_kernel(number, depth, source, total):
     return register_kernel(f"mma{number}", counts, f"{opcode} {c}, {a}, {b}, {c};")
 
 
+def quad_pair_kernel(number, a_layout, b_layout, total):
+    counts = 2, 2, 2 * np.dtype(DTYPES[total]).itemsize
+    a, b, c = map(registers, "abc", counts)
+    opcode = f"mma.sync.aligned.m8n8k4.{a_layout}.{b_layout}.{total}.f16.f16.{total}"
+    return register_kernel(f"quad_pairs{number}", counts, f"{opcode} {c}, {a}, {b}, {c};")
+
+
 def ldmatrix_kernel(number, count, transposed):
     form = f"sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     store_row = f"st.shared.v4.b32 [%3], {registers('a', 4)}; bar.warp.sync -1;"
@@ -88,6 +96,7 @@ module = module_of(
     + "".join(wmma_kernel(number, *case) for number, case in enumerate(WMMA))
     + "".join(mma_kernel(number, *case) for number, case in enumerate(MMA))
     + "".join(ldmatrix_kernel(number, *case) for number, case in enumerate(LDMATRIX))
+    + "".join(quad_pair_kernel(number, *case) for number, case in enumerate(QUAD_PAIRS))
     + register_kernel("transpose", (1, 0, 1), "movmatrix.sync.aligned.m8n8.trans.b16 c0, a0;")
     + register_kernel(
         "stmatrix",
@@ -136,6 +145,21 @@ def test_mma(module, number):
     factors = (fragments(x, 4 // dtype.itemsize).astype(dtype) for x in (a, b.T))
     module.run(f"mma{number}", *factors, sums)
     np.testing.assert_array_equal(sums, fragments(a @ b + c))
+
+
+@pytest.mark.parametrize("number", range(len(QUAD_PAIRS)))
+def test_mma_of_four_products(module, number):
+    a_layout, b_layout, total = QUAD_PAIRS[number]
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(-4, 5, (4, *shape)) for shape in ((8, 4), (4, 8), (8, 8)))
+    lane = np.arange(32)[:, None]
+    product, quad, upper, i, j = lane % 16 // 4, lane % 4, lane // 16 * 4, *map(np.arange, (4, 8))
+    left = a[product, quad + upper, i] if a_layout == "row" else a[product, i + upper, quad]
+    right = b[product, quad, i + upper] if b_layout == "row" else b[product, i, quad + upper]
+    row, column = (quad, j) if total == "f16" else ((lane & 1) + (j & 2), (j & 5) + (lane & 2))
+    sums = c[product, row + upper, column].astype(DTYPES[total])
+    module.run(f"quad_pairs{number}", left.astype(np.float16), right.astype(np.float16), sums)
+    np.testing.assert_array_equal(sums, (a @ b + c)[product, row + upper, column])
 
 
 @pytest.mark.parametrize("number", range(len(LDMATRIX)))

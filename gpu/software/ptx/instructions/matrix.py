@@ -14,7 +14,7 @@ from gpu.software.ir import F64, S64, U16, U32, U64, Type, Value, join
 from gpu.software.native.abi import MATRIX_ROWS, ROW, WARP
 from gpu.software.ptx.addressing import Target, take_space
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter
-from gpu.software.ptx.formats import FORMATS, decode, encode
+from gpu.software.ptx.formats import FORMATS, Format, decode, encode
 from gpu.software.ptx.instructions.integers import saturating
 from gpu.software.ptx.instructions.sync import meet
 from gpu.software.ptx.step import Step, handles, type_named
@@ -126,9 +126,14 @@ def _take_shape(step: Step, shapes: Sequence[str]) -> str:
 @handles("mma")
 def mma(step: Step) -> None:
     shape = _take_shape(step, _MMA_SHAPES)
-    step.need("row")
-    step.need("col")
-    _multiply(step, shape, *(step.need(*_ELEMENTS) for _ in "dabc"))
+    along_k = step.need("row", "col") == "row", step.need("row", "col") == "col"
+    d, a, b, c = (step.need(*_ELEMENTS) for _ in "dabc")
+    if (shape, a, b, c) == ("m8n8k4", "f16", "f16", d) and d in ("f16", "f32"):
+        _multiply_in_quad_pairs(step, along_k, FORMATS[d])
+    elif all(along_k):
+        _multiply(step, shape, d, a, b, c)
+    else:
+        raise step.unsupported()
 
 
 @handles("wmma")
@@ -232,6 +237,37 @@ def _published(emitter: Emitter, word: Value, lane: Value) -> Value:
     """What another lane of this warp gave."""
     thread = emitter.thread & -WARP | lane.to(U64)
     return emitter.context.field("taken").item(word.to(U64)).item(thread).load(INDEPENDENT)
+
+
+def _multiply_in_quad_pairs(step: Step, along_k: tuple[bool, bool], format: Format) -> None:
+    """Volta's shape: each 4 lanes and the 4 that are 16 above have a product of their own."""
+    emitter = step.emitter
+    for word, register in enumerate((*step.group(1, 2), *step.group(2, 2))):
+        emitter.give(word, step.value(register, U32))
+    meet(step, None, "publish")
+    lane = emitter.lane
+
+    def factor(which: int, line: Value, k: Value) -> Value:
+        holder, index = (line, k) if along_k[which] else (line & 4 | k, line & 3)
+        word = _published(
+            emitter, (index >> 1) + 2 * which, lane & 12 | holder & 3 | (holder & 4) << 2
+        )
+        return decode((word >> (index & 1) * 16).to(U16), FORMATS["f16"])
+
+    words = format.storage.bits // 4
+    sums = [x for each in step.group(3, words) for x in step.value(each, U32).split(format.storage)]
+    for i, stored in enumerate(sums):
+        if format.name == "f16":
+            row, column = lane & 3, lane.like(i)
+        else:
+            row, column = lane & 1 | i & 2, lane & 2 | i & 5
+        total = decode(stored, format)
+        for k in map(lane.like, range(4)):
+            total += factor(0, row | (lane >> 2) & 4, k) * factor(1, column, k)
+        sums[i] = encode(total, format)
+    packed = len(sums) // words
+    for index, target in enumerate(step.group(0, words)):
+        step.assign(target, join(sums[index * packed : (index + 1) * packed]))
 
 
 def _pair(
