@@ -90,6 +90,7 @@ class Finding(NamedTuple):
     """A flaw that does not stop a kernel."""
 
     code: Literal["BankConflict", "SharedMemoryRace"]
+    file: str | None
     line: int | None
     detail: str
 

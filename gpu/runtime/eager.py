@@ -76,4 +76,4 @@ class EagerLane(Lane):
             raise translate(error, Code.StreamSync, faulted=Code.KernelLaunch, **where) from error
         for finding in self._driver.take_findings():
             found = {**finding._asdict(), "step": node.step}
-            self._findings.setdefault((finding.code, node.step, finding.line), found)
+            self._findings.setdefault((finding.code, node.step, finding.file, finding.line), found)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from gpu.compiler.cache import DiskCache
+
 _CACHE_LIMIT = 256 << 20
-_DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 @functools.cache
@@ -22,6 +20,7 @@ def _host() -> tuple[llvm.Target, str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.set_option("", "-enable-epilogue-vectorization=false")  # a third copy of every loop
+    llvm.set_option("", "-sink-common-insts=false")  # merges two plain stores into one scatter
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
@@ -77,41 +76,19 @@ def load_ir(ir: str, cache_dir: Path | None = None) -> Library:
     return Library(cached(cache_dir, ir, lambda: compile_ir(ir)))
 
 
+@functools.cache
+def _cache(cache_dir: Path) -> DiskCache:
+    return DiskCache(cache_dir / "native", _CACHE_LIMIT)
+
+
 def cached(cache_dir: Path | None, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for this key on this CPU. A cache that fails is only a slower one."""
+    """What `make` gave for this key on this CPU."""
     if cache_dir is None:
         return make()
     identity = "\0".join((llvmlite.__version__, *_host()[1:], key))
-    path = cache_dir / "native" / hashlib.sha256(identity.encode(errors="replace")).hexdigest()
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        digest, content = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
-        if hashlib.sha256(content).digest() == digest:
-            path.touch()
-            return content
-    content = make()
-    with contextlib.suppress(OSError):
-        _store(path, hashlib.sha256(content).digest() + content)
+    digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+    content = _cache(cache_dir).get(digest)
+    if content is None:
+        content = make()
+        _cache(cache_dir).put(digest, content)
     return content
-
-
-def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(content)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
-    _evict(path.parent)
-
-
-def _evict(folder: Path) -> None:
-    """Keeps the most recently used files that fit."""
-    room = _CACHE_LIMIT
-    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
-        room -= entry.stat().st_size
-        if room < 0:
-            os.unlink(entry)

@@ -103,7 +103,14 @@ def _bad_access(
         why = f"which has {size} bytes"
         members = [Follower(0, width, source), *access.followers]
         outside = (each for each in members if not 0 <= offset + each.distance <= size - each.size)
-        distance, width, source = next(outside, members[0])
+        member = next(outside, None)
+        if not member:  # a bulk copy, whose length is not known here
+            return (
+                f"{verb} a range from offset {offset} past the end of {name}, {why}",
+                source,
+                allocation,
+            )
+        distance, width, source = member
         offset += distance
     did = f"{verb} {width} byte{'s' * (width > 1)} at offset {offset} of {name}"
     return f"{did}, {why}", source, allocation
@@ -135,7 +142,7 @@ def take_findings(kernel: KernelImage, sites: ctypes.Array[abi.Site]) -> Iterato
                 f"{_where(info.source)} {now} shared memory that another thread {before} at "
                 f"{_where(rival.source)}, with no barrier between them"
             )
-            finding = Finding("SharedMemoryRace", info.source.line, detail)
+            finding = Finding("SharedMemoryRace", *info.source, detail)
             races.setdefault(frozenset((info.source, rival.source)), finding)
         site.degree = site.rival = 0
     yield from races.values()
@@ -143,4 +150,4 @@ def take_findings(kernel: KernelImage, sites: ctypes.Array[abi.Site]) -> Iterato
         detail = (
             f"{_where(source)} has a {degree}-way bank conflict; pad the array or change the stride"
         )
-        yield Finding("BankConflict", source.line, detail)
+        yield Finding("BankConflict", *source, detail)

@@ -45,12 +45,12 @@ __global__ void exchange(int* x, int distance, int first, int second) {
     sync(second);
     s[T] = 0;  // write again
 }
-__global__ void tally(int* x, int atomic) {
+__global__ void tally(int* x, int atomic, int spread) {
     __shared__ int total;
     if (T == 0) total = 0;
     __syncthreads();
     if (atomic) atomicAdd(&total, 1);
-    else put(&total, T);
+    else put(&total, T * spread);
     put(x + T, 1);
     __syncthreads();
     x[T] = total;
@@ -88,7 +88,7 @@ def test_only_an_unpadded_transpose_has_a_conflict(kernels):
         findings = kernels.loader.take_findings()
         assert np.array_equal(y, x.T)
         assert len(findings) == expected
-    assert findings[0][:2] == ("BankConflict", line_of(SOURCE, "column"))
+    assert findings[0][:3] == ("BankConflict", "source.cu", line_of(SOURCE, "column"))
     assert "32-way" in findings[0].detail
 
 
@@ -103,9 +103,9 @@ def test_only_an_unpadded_transpose_has_a_conflict(kernels):
 )
 def test_the_degree_of_a_conflict(kernels, name, stride, degree):
     findings = findings_of(kernels, name, stride, block=(32,))
-    assert [each[:2] for each in findings] == [("BankConflict", line_of(SOURCE, "strided"))] * (
-        degree > 1
-    )
+    assert [(each.code, each.line) for each in findings] == [
+        ("BankConflict", line_of(SOURCE, "strided"))
+    ] * (degree > 1)
     assert all(f" {degree}-way" in each.detail for each in findings)
 
 
@@ -124,13 +124,14 @@ def test_the_degree_of_a_conflict(kernels, name, stride, degree):
 def test_a_race_needs_the_right_barrier(kernels, distance, first, second, lines):
     findings = findings_of(kernels, "exchange", distance, first, second)
     expected = [("SharedMemoryRace", line_of(SOURCE, line)) for line in lines]
-    assert [each[:2] for each in findings] == expected
+    assert [(each.code, each.line) for each in findings] == expected
 
 
-def test_atomics_do_not_race_but_stores_through_a_generic_pointer_do(kernels):
-    assert findings_of(kernels, "tally", 1) == []
-    (race,) = findings_of(kernels, "tally", 0)
-    assert race[:2] == ("SharedMemoryRace", line_of(SOURCE, "put"))
+def test_atomics_and_equal_stores_do_not_race_but_unequal_stores_do(kernels):
+    assert findings_of(kernels, "tally", 1, 0) == []
+    assert findings_of(kernels, "tally", 0, 0) == []
+    (race,) = findings_of(kernels, "tally", 0, 1)
+    assert (race.code, race.line) == ("SharedMemoryRace", line_of(SOURCE, "put"))
 
 
 def test_lanes_that_leave_a_loop_early_wait_for_the_rest(kernels):

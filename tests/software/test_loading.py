@@ -168,13 +168,6 @@ def test_a_cache_that_cannot_be_written_is_no_error(caching, tmp_path):
         assert first_word(kernels) == 7
 
 
-def test_the_cache_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(jit, "_CACHE_LIMIT", 3500)
-    for key in "abcdefgh":
-        jit.cached(tmp_path, key, lambda: bytes(1000))
-    assert len(list((tmp_path / "native").iterdir())) == 3
-
-
 def test_unloading_frees_variables_and_code(caching):
     loader, _ = caching
     ptx = kernel_ptx("ld.u32 %r1, [v]; st.u32 [%rd1], %r1; st.u32 [v], 0;", ".global .u32 v = 7;")

@@ -37,7 +37,8 @@ __global__ void in_step(const int* x, int* y, int n) {
     __shared__ int s[1024];
     volatile int* v = s;
     v[T] = I < n ? x[I] : 0;
-    for (int step = 16; step; step /= 2) if (T % 32 < step && T + step < THREADS) v[T] += v[T + step];
+    for (int step = 16; step; step /= 2)
+        if (T % 32 < step && T + step < THREADS) v[T] += v[T + step];
     if (T % 32 == 0) atomicAdd(y, v[T]);
 }
 }

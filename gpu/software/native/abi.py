@@ -107,7 +107,7 @@ class Touch(Structure):
 
 
 class History(Structure):
-    _fields_ = [("write", Touch), ("read", Touch), ("other_read", Touch)]
+    _fields_ = [("write", Touch), ("read", Touch), ("other_read", Touch), ("value", c_int64)]
 
 
 class Block(Structure):

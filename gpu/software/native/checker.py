@@ -12,6 +12,8 @@ WRITES = 1
 STRONG = 2
 """Atomic or volatile: two of these never race."""
 ACCESS = 4
+SHOWS_VALUE = 8
+"""A plain store, which also gives a digest of what it stores."""
 SIZE_SHIFT = 32
 NOT_SHARED = 0xFFFFFFFF
 """What a thread gives in place of an offset if its generic address is in another space."""
@@ -58,11 +60,15 @@ def conflict_degree(block: Block, warp: int, lanes: int) -> int:
 
 def touch(block: Block, site: int, thread: int, byte: int) -> None:
     history = block.history[byte]
-    compare(block, site, thread, history.write)
+    # Threads that all store one value with one instruction, as in `changed = true`, do no harm.
+    repeats = history.write.site == site and history.value == block.given[1][thread]
+    if not (repeats and block.sites[site].operation & SHOWS_VALUE):
+        compare(block, site, thread, history.write)
     if block.sites[site].operation & WRITES:
         compare(block, site, thread, history.read)
         compare(block, site, thread, history.other_read)
         note(history.write, block.time, site, thread)
+        history.value = block.given[1][thread]
         return
     # Two readers stand for all: the last, and the one before it that is furthest from it.
     last = history.read

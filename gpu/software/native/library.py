@@ -14,7 +14,14 @@ from gpu.software.native.translate import translate
 _PACKAGE = Path(__file__).parent.parent
 _GROUPS: tuple[tuple[Callable[..., int | None], ...], ...] = (
     (scheduler.run_blocks,),
-    (barriers.sync_threads, barriers.barrier, warps.meet, warps.shuffle, warps.do_nothing),
+    (
+        barriers.sync_threads,
+        barriers.barrier,
+        warps.meet,
+        warps.meet_to_shuffle,
+        warps.shuffle,
+        warps.do_nothing,
+    ),
     (warps.converge, warps.count_in, warps.ballot, warps.match, warps.reduce),
     (warps.publish, warps.multiply),
     (checker.inspect, checker.order_block),

@@ -38,6 +38,21 @@ def meet(block: Block, state: int) -> int:
     return released
 
 
+def meet_to_shuffle(block: Block, state: int) -> int:
+    """The same, with a short cut for whole warps: reductions spend their time here."""
+    released = 0
+    stragglers = 0
+    for warp in range(0, block.live, WARP):
+        waiting = lanes_equal(block.state, warp, state)
+        if waiting & lanes_equal(block.ticket, warp, ALL_LANES) == ALL_LANES:
+            permute(block.taken[0], block.given[0], block.given[1], warp)
+            set_lanes(block.state, warp, state | READY)
+            released = 1
+        else:
+            stragglers |= waiting
+    return released | meet(block, state) if stragglers else released
+
+
 def all_wait(block: Block, warp: int, lanes: int, operation: int) -> int:
     while lanes:
         state = block.state[warp + first_lane(lanes)]
@@ -81,9 +96,6 @@ def ballot(block: Block, warp: int, group: int) -> None:
 
 def shuffle(block: Block, warp: int, group: int) -> None:
     """A lane that reads from one outside the group gets 0; the ISA leaves it undefined."""
-    if group == ALL_LANES:
-        permute(block.taken[0], block.given[0], block.given[1], warp)
-        return
     for lane in range(WARP):
         if group >> lane & 1:
             source = block.given[1][warp + lane] % WARP

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from gpu.driver.status import Status
@@ -25,6 +26,7 @@ _SPELLINGS = (
     *("shared", "shared::cta", "shared::cluster"),  # a block is a cluster of one
 )
 _WIDEST_SPAN = 1 << 24
+_DIGEST_FACTOR = 0x9E3779B1
 
 
 class _Bounds(NamedTuple):
@@ -74,10 +76,12 @@ class Target:
         address = self.step.value(base, U32 if narrow else U64)
         return (address + offset if offset else address).to(U64)
 
-    def pointer(self, size: int, *, strong: bool = False) -> Value:
+    def pointer(
+        self, size: int, *, strong: bool = False, stored: Callable[[], list[Value]] | None = None
+    ) -> Value:
         """Checks one aligned access. In check mode it waits, so call it before reading operands."""
         if self.emitter.checking and self.space in ("shared", "generic"):
-            self._inspect(size, strong)
+            self._inspect(size, strong, stored() if stored else [])
         if direct := self._direct(size):
             return direct
         base, spans = self.operand.base, self.emitter.block.spans
@@ -135,7 +139,7 @@ class Target:
             bounds = look_up(emitter, address, self.writes, generic=self.space == "generic")
         return checked(emitter, bounds, address, access, length, start)
 
-    def _inspect(self, size: int, strong: bool) -> None:
+    def _inspect(self, size: int, strong: bool, stored: list[Value]) -> None:
         address = self.address()
         self.at(address, size)
         if self.space == "generic":
@@ -144,6 +148,13 @@ class Target:
             address = offset.where(outside, checker.NOT_SHARED)
         self.emitter.give(0, address)
         flags = checker.ACCESS | checker.WRITES * self.writes | checker.STRONG * strong
+        if stored:
+            digest = self.emitter.constant(U32, 0)
+            for value in stored:
+                for word in value.split(U32):
+                    digest = digest * _DIGEST_FACTOR + word
+            self.emitter.give(1, digest)
+            flags |= checker.SHOWS_VALUE
         self.emitter.wait(Wait("converge", "inspect", size << checker.SIZE_SHIFT | flags))
 
 

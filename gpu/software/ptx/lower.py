@@ -38,6 +38,7 @@ _LIBRARIES = ("<cuda>", "/")
 """How the names of headers start: as our compiler spells CUDA's, or as nvcc spells any."""
 _MOST_LINES, _MOST_CHECKS = 60_000, 1000
 """LLVM does one job at a time. A kernel past these would keep it from loads for many seconds."""
+_UNSHARED = frozenset(("global", "local"))
 _FRESH_READS = frozenset(("volatile", "relaxed", "acquire", "mmio", "cv", "cg"))
 
 
@@ -112,7 +113,7 @@ def _translate(emitter: Emitter, function: Function) -> None:
             continue
         if (loops or not function.kernel) and _polls(emitter, instruction):
             emitter.wait(Wait(polls=True))
-        elif "volatile" in instruction.modifiers and "global" not in instruction.modifiers:
+        elif "volatile" in instruction.modifiers and _UNSHARED.isdisjoint(instruction.modifiers):
             emitter.wait(Wait())  # older code counts on a warp's lanes being in step here
         instructions.translate(Step(emitter, instruction))
     emitter.go_to(emitter.exits[function])
@@ -155,7 +156,7 @@ def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
         max_threads=kernel.max_threads,
         required_block=kernel.required_block,
         bounded=emitter.bounded and len(layout.functions) == 1,
-        cost=layout.cost,
+        cost=layout.cost + layout.local_size // 64,
         sites=regions.sites,
         checks=tuple(emitter.checks),
         ir=b""

@@ -54,7 +54,13 @@ def load_or_store(step: Step) -> None:
     target = Target(step, 0 if stores else 1, take_space(step), writes=stores)
     if stores and order == "release":
         atomics.order_accesses(emitter, "release")
-    pointer = target.pointer(type.size * lanes, strong=bool(order))
+
+    def stored() -> list[Value]:
+        return [step.value(each, type, loose=True) for each in step.group(1, lanes)]
+
+    pointer = target.pointer(
+        type.size * lanes, strong=bool(order), stored=stored if stores else None
+    )
     for lane, operand in enumerate(step.group(1 if stores else 0, lanes)):
         place = pointer + lane * type.size if lane else pointer
         if not stores:

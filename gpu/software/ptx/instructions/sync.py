@@ -39,7 +39,8 @@ def meet(
         emitter.require(((mask >> emitter.lane) & 1).ne(0), check)
     _show_ticket(emitter, mask or emitter.constant(U32, abi.ALL_LANES))
     operation = (1 << 32 | zlib.crc32(kind.encode())) << 8 | variant
-    emitter.wait(Wait("meet", act or "do_nothing", operation, table=table))
+    release = "meet_to_shuffle" if act == "shuffle" and not emitter.checking else "meet"
+    emitter.wait(Wait(release, act or "do_nothing", operation, table=table))
 
 
 @handles("bar", "barrier")
