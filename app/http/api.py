@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
+from app.engine.pipeline import unknown_name
 from app.forward import Forwarder
 from app.http.openapi import describe
 from app.http.problems import not_allowed
@@ -75,6 +76,9 @@ async def _leave_to_the_connection(request: Request, error: Exception) -> NoRetu
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         field = str(first["loc"][-1])[:80]
+        if first["type"] == "extra_forbidden":
+            [query] = request.scope["route"].dependant.query_params
+            raise unknown_name("query parameter", field, query.field_info.annotation.model_fields)
         detail = f"{brief(field)}: {first['msg']}"
         got = brief(first.get("input"))
         raise Failure(Code.InvalidParameter, detail, field=field, expected=first["msg"], got=got)

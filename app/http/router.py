@@ -57,6 +57,9 @@ class Router:
         if (head.method, head.path) == ("POST", "/v1/blobs"):
             if coding:
                 raise unreadable("a blob cannot be sent compressed", "Send it as it is.", 415)
+            if head.media_type.startswith("multipart/"):
+                hint = "Send the file itself as the body: curl -X POST -T FILE."
+                raise unreadable("a blob cannot be sent as a form", hint, 415)
             self._limits.blob.check(head.length or 0)
             reserve = min(head.length or self._upload_buffers, self._upload_buffers)
             return Route(head, self._limits.blob, self._bridge.handle, reserve, streamed=True)

@@ -74,8 +74,6 @@ def decode(decoder: msgspec.json.Decoder[Shaped], body: Bytes) -> Shaped:
     try:
         try:
             return decoder.decode(body)
-        except msgspec.ValidationError:
-            raise
         except (ValueError, msgspec.DecodeError, RecursionError):
             # Bare NaN and a byte-order mark pass here, and all else gets a precise failure.
             return decoder.decode(msgspec.json.encode(read_document(body)))
@@ -91,6 +89,8 @@ def _misshapen(message: str, structure: Any) -> Failure:
         if not pointer:
             detail += did_you_mean(unknown[1], structure.__struct_fields__)
         pointer = child(pointer, unknown[1][:80])
+    elif detail.startswith("Invalid enum value"):  # `mode` is the only one.
+        detail = "must be graph, eager or check"
     errors = [{"pointer": pointer, "detail": detail[:200]}]
     return Failure(Code.Validation, f"{pointer or 'the body'}: {detail[:200]}", errors=errors)
 

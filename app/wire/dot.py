@@ -21,7 +21,8 @@ def to_dot(name: str, graph: dict[str, Any]) -> str:
     def lines(parent: int | None, indent: str) -> Iterator[str]:
         for node in children[parent]:
             number, shape = node["id"], _SHAPES.get(node["kind"], "ellipse")
-            label = _quoted(node.get("kernel") or node["kind"], node["step"])
+            action = f"{node.get('direction', node['kind'])} {node.get('tensor', '')}".strip()
+            label = _quoted(node.get("kernel", action), node["step"])
             yield f"{indent}{number} [shape={shape}, label={label}];"
             if body := children.get(number):
                 yield f"{indent}subgraph cluster_{number} {{"

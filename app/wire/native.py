@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 from app.engine.pipeline import MAX_LAUNCHES, unknown_name
 from app.wire import lists, safetensors
@@ -42,6 +43,7 @@ class ReplayRequest(ReplayOptions, kw_only=True):
 
 class NewState(msgspec.Struct, forbid_unknown_fields=True):
     state: dict[str, Raw]
+    state_version: Annotated[int | None, Meta(description="Ignored, so GET's reply fits.")] = None
 
 
 class Timing(msgspec.Struct, gc=False):
@@ -91,7 +93,11 @@ _EXPECTED = {
 
 
 def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: Bytes) -> Replay:
-    request, text_of = lists.decode_around_lists(_REQUEST, body or b"{}")
+    try:
+        request, text_of = lists.decode_around_lists(_REQUEST, body or b"{}")
+    except Failure as failure:
+        failure.hint = _advice(signature)
+        raise
     if query:
         request = msgspec.structs.replace(request, **query)
     inputs: dict[str, Any] = {}
@@ -104,6 +110,14 @@ def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: 
             array = lists.read_tensor(text_of(raw), declared.dtype, name)
             inputs[name] = array if array.size else _with_inner_axes(array, declared)
     return _replay(inputs, request, form)
+
+
+def _advice(signature: Signature) -> str:
+    names = ", ".join(f'"{name}": ...' for name in islice(signature, 8))
+    return (
+        f'Send JSON such as {{"inputs": {{{names}}}}}, '
+        f"or safetensors with Content-Type: {safetensors.MEDIA_TYPE}."
+    )
 
 
 def _with_inner_axes(empty: Array, declared: Input) -> Array:

@@ -136,15 +136,18 @@ def test_a_binary_tensor_is_never_cast(stock):
     [
         ('{"inputs": {"x": [1,]}}', 400, "line 1 column"),
         ('{"input": {"x": [1]}}', 422, "did you mean 'inputs'"),
-        ('{"inputs": {"x": [1]}, "mode": "fast"}', 422, "/mode"),
+        ('{"inputs": {"x": [1]}, "mode": "fast"}', 422, "/mode: must be graph, eager or check"),
         ('{"inputs": {"x": [1]}, "launches": 0}', 422, "/launches"),
         ("[1]", 422, "object"),
+        ('{"x": [1]}', 422, "unknown member 'x'"),
+        (b"8\0\0\0\0\0\0\0{}", 400, "cannot be read as JSON"),
     ],
 )
 def test_bodies_that_are_not_replays(stock, body, status, words):
     failure = problem(stock.http.post(AXPY, content=body), "Validation")
     assert failure["status"] == status
     assert words in failure["detail"]
+    assert '{"inputs": {"x": ..., "a": ...}}' in failure["hint"]
 
 
 def test_options_in_the_query(stock):
@@ -186,6 +189,7 @@ def test_a_mistake_leaves_state_alone(stock):
     for state in {"count": [1, 2]}, {"cont": [1]}, {}:
         problem(stock.http.put(STATE, json={"state": state}), "InvalidParameter")
     assert stock.get(STATE) == before
+    assert stock.http.put(STATE, json=before).status_code == 200
 
 
 def test_large_state_as_json(stock):

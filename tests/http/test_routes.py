@@ -64,6 +64,7 @@ def test_the_graph_in_each_format(stock):
     dot = stock.http.get(url, params={"n": 8, "format": "dot"}).text
     assert all(f"{first} -> {then};" in dot for first, then in graph["edges"])
     assert r'label="axpy\n/steps/0"' in dot
+    assert 'label="upload x"' in dot
     for query in "n=x", "n=-1", "n=1.5", "n=[1]", "m=1", "format=png":
         problem(stock.http.get(f"{url}?{query}"), "InvalidParameter")
 
@@ -85,6 +86,10 @@ def test_a_blob_from_upload_to_delete(server, chunked):
     assert server.http.head(f"/v1/blobs/{digest}").headers["content-length"] == str(len(data))
     assert server.http.delete(f"/v1/blobs/{digest}").status_code == 204
     assert server.http.head(f"/v1/blobs/{digest}").status_code == 404
+
+
+def test_a_form_is_not_taken_for_a_blob(server):
+    assert problem(server.http.post("/v1/blobs", files={"f": b"x"}), "Validation")["status"] == 415
 
 
 def test_failures_are_listed_counted_and_streamed(server):
@@ -111,8 +116,12 @@ def test_failures_are_listed_counted_and_streamed(server):
     assert server.get("/v1/failures", **only, code="Validation")["failures"] == listed[:1]
     assert server.get("/v1/failures", **only, since=listed[0]["time"])["failures"] == listed[:1]
     assert server.get("/v1/failures/summary", **only)["by_pipeline"] == {name: 2}
-    for query in "code=Validaton", "since=yesterday", "pipline=a":
+    for query in "code=Validaton", "since=yesterday", "stage=lunch", "cursor=junk":
         problem(server.http.get(f"/v1/failures?{query}"), "InvalidParameter")
+    misspelt = problem(server.http.get("/v1/failures?pipline=a"), "InvalidParameter")
+    assert "did you mean 'pipeline'" in misspelt["detail"]
+    unescaped = f"pipeline={name}&since={listed[0]['time'].replace('Z', '+00:00')}"
+    assert server.http.get(f"/v1/failures?{unescaped}").json()["failures"] == listed[:1]
 
 
 def test_the_catalogue(server):

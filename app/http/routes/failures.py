@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from datetime import datetime
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import FastAPI, Header, Query, Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import Response, StreamingResponse
 
 from app.failures import Filter
@@ -24,26 +25,35 @@ from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.types import brief, misfit
 
 _EVENTS = "text/event-stream"
+_STAGES = ("validate", "compile", *STAGES)
+_ID = "^([0-9a-f]{24})?$"
 _FAULT = msgspec.json.Decoder(Fault)
+
+
+def _restore_plus(value: object) -> object:
+    """A query reads the + of a time zone as a space."""
+    return re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", value) if isinstance(value, str) else value
 
 
 class Selection(BaseModel, extra="forbid"):
     code: Annotated[str | None, Field(examples=["GraphLaunch"])] = None
     pipeline: str | None = None
     stage: str | None = None
-    since: datetime | None = None
+    since: Annotated[datetime | None, BeforeValidator(_restore_plus)] = None
 
     def filter(self) -> Filter:
         if self.code and self.code not in Code.__members__:
             failure = misfit("code", "a code that /v1/errors lists", brief(self.code))
             failure.detail += did_you_mean(self.code, Code.__members__)
             raise failure
+        if self.stage and self.stage not in _STAGES:
+            raise misfit("stage", f"one of: {', '.join(_STAGES)}", brief(self.stage))
         return Filter(self.code or None, self.pipeline or None, self.stage or None, self.since)
 
 
 class Page(Selection):
     limit: Annotated[int, Field(ge=1, le=1000)] = 100
-    cursor: Annotated[str | None, Field(max_length=200)] = None
+    cursor: Annotated[str | None, Field(pattern=_ID)] = None
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -67,7 +77,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     )
     async def stream_failures(
         only: Annotated[Selection, Query()],
-        last_event_id: Annotated[str | None, Header(pattern="^[0-9a-z]{0,64}$")] = None,
+        last_event_id: Annotated[str | None, Header(pattern=_ID)] = None,
     ) -> Response:
         """Server-sent events, one a failure, from now on or after `Last-Event-ID`."""
         after = last_event_id or log.new_id()

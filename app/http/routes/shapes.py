@@ -72,6 +72,8 @@ class GraphNode(Struct):
     kind: Literal["kernel", "memcpy", "memset", "conditional", "empty"]
     step: str | None
     kernel: str = ""
+    tensor: str = ""
+    direction: Literal["upload", "download"] | None = None
     parent: Annotated[int, Meta(description="The conditional node whose body holds it.")] = -1
 
 
