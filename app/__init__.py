@@ -1,1 +1,3 @@
 """What faces the user and outlives a worker."""
+
+VERSION = "0.1.0"

@@ -10,6 +10,7 @@ from argparse import ArgumentParser
 from importlib import import_module
 from types import ModuleType
 
+from app import VERSION
 from gpu.errors import Failure
 
 COMMANDS = {
@@ -36,6 +37,7 @@ def main() -> int:
         prog="graphreel",
         description="Pipelines of CUDA kernels: captured once, replayed as one graph launch.",
     )
+    parser.add_argument("--version", action="version", version=f"graphreel {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 from argparse import ArgumentParser
 from collections.abc import Iterable, Mapping
@@ -86,6 +87,10 @@ def _read_one(name: str, text: str) -> Any:
         return read_values(path)
     with suppress(ValueError):
         return parse_json(text)
+    if re.fullmatch(
+        r"[-+]?(\d+\.|\.\d+)([eE][-+]?\d{1,2})?", text
+    ):  # Such as .5, which JSON lacks.
+        return float(text)
     hint = "Give JSON, such as 0.5, true or [1,2], or a .npy, .npz, .safetensors or .json file."
     detail = f"--input {name}={text} is neither JSON nor a known kind of file"
     raise Failure(Code.InvalidParameter, detail, hint=hint, field=name)

@@ -25,7 +25,8 @@ class Source:
 class Parameter:
     size: int
     spelling: str | None = None
-    """Its C++ type, such as `const float*`. PTX gives none, nor any of what follows."""
+    """Its C++ type, such as `const float*`. Of this and what follows, PTX gives only the dtype
+    of a float."""
     pointer: bool = False
     const: bool = False
     """Whether it points to const."""
@@ -57,6 +58,8 @@ class Variable:
     size: int
     writable: bool
     """Whether any kernel of the module may write it."""
+    dtype: str | None = None
+    """That of its elements, as for a parameter. Known for those asked for in C++."""
 
 
 @dataclass(frozen=True)

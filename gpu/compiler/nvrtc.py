@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,13 @@ from gpu.compiler.headers import (
 from gpu.compiler.options import nvrtc_options
 from gpu.compiler.outline import read_outline, without_comments
 from gpu.compiler.ptx import describe
-from gpu.compiler.signatures import cpp_name, parameters_of, probe_of, without_probes
+from gpu.compiler.signatures import (
+    cpp_name,
+    parameters_of,
+    probe_of,
+    probe_of_variable,
+    without_probes,
+)
 from gpu.errors import Code, Failure, in_bytes
 
 LIBRARY = "<cuda>"
@@ -29,6 +35,7 @@ LIBRARY = "<cuda>"
 _DEFINES = "<defines>"
 """A header, since a macro given as an option, such as T, would break NVRTC's own declarations."""
 
+_NOT_GLOBAL = "it is not __global__"
 _LARGEST_CODE = 256 << 20
 _HOST_CODE_AS_DEVICE = ("--device-as-default-execution-space", "--define-macro=__graphreel_no_host")
 """Lets a source keep the functions that it shares with its host program."""
@@ -38,8 +45,9 @@ _RESOURCES = re.compile(
     r"Compiling entry function '([^']+)'(?:.*\n)+?.*Used (\d+) registers(?:.*?(\d+) bytes smem)?"
 )
 _PTXAS_REPORT = re.compile(r"^ptxas +(?:info|\.) .*\n?", re.MULTILINE)
-_TEMPLATE_KERNEL = re.compile(
-    r"\btemplate\s*<[^;{}]{0,500}?\b__global__\b[^;{}]{0,200}?\b(?!__)(\w+)\s*\("
+_SCOPE_OR_TEMPLATE_KERNEL = re.compile(
+    r"\bnamespace\s+(?P<namespace>[\w:]+)\s*\{|[{}]"
+    r"|\btemplate\s*<[^;{}]{0,500}?\b__global__\b[^;{}]{0,200}?\b(?!__)(?P<kernel>\w+)\s*\("
 )
 
 
@@ -63,13 +71,17 @@ class Nvrtc:
             *map(probe_of, source.kernels),
             *(f"&{name}" for name in source.variables),
         ]
-        output = self._run(source, arch, names)
+        probes = list(map(probe_of_variable, source.variables))
+        output = self._run(source, arch, names + probes)
+        # A variable whose type has no name cannot be probed, and is then taken for a struct.
+        if not output.ptx and (kept := [p for p in probes if p not in output.log]) != probes:
+            output = self._run(source, arch, names + kept)
         if not output.ptx:
             raise self._explain(source, arch, output.log)
         kernels, variables = describe(read_outline(without_comments(output.ptx)))
         for name in source.kernels:
             if output.lowered[name] not in kernels:
-                raise self._kernel_not_found(source, arch, name, "it is not __global__")
+                raise self._kernel_not_found(source, arch, name, _NOT_GLOBAL)
         return Binary(
             output.cubin,
             output.ptx,
@@ -147,6 +159,8 @@ class Nvrtc:
             return Failure(Code.PtxGeneration, f"NVRTC gave no code: {log.strip()[-500:]}")
         if all(diagnostic["file"] == NAME_EXPRESSIONS for diagnostic in diagnostics):
             reason = diagnostics[0]["message"]
+            if "non-__global__ function" in reason:
+                reason = _NOT_GLOBAL
             blamed = re.search(r"#pragma nv_mangled_name (.*)", log)
             expression = blamed[1].strip() if blamed else ""
             for name in source.kernels:
@@ -161,14 +175,24 @@ class Nvrtc:
         kernels = set(map(cpp_name, re.findall(r"\.entry ([\w$]+)", ptx)))
         # A template that nothing instantiates leaves no trace in the PTX.
         for text in _user_files(source).values():
-            templates = _TEMPLATE_KERNEL.findall(without_comments(text))
-            kernels.update(f"{template}<...>" for template in templates)
+            kernels.update(_template_kernels(without_comments(text)))
         return Failure(
             Code.KernelNotFound,
             f"the source has no kernel '{name}': {reason}",
             kernel=name,
             kernels=sorted(kernels),
         )
+
+
+def _template_kernels(text: str) -> Iterator[str]:
+    scopes: list[str | None] = []
+    for found in _SCOPE_OR_TEMPLATE_KERNEL.finditer(text):
+        if found["kernel"]:
+            yield "::".join([*filter(None, scopes), f"{found['kernel']}<...>"])
+        elif found[0] == "}":
+            del scopes[-1:]
+        else:
+            scopes.append(found["namespace"])
 
 
 def _user_files(source: Source) -> dict[str, str]:
@@ -233,16 +257,19 @@ def _variables(
     for name, symbol in symbols.items():
         if symbol not in variables:
             raise _variable_not_found(name, "it is neither __device__ nor __constant__")
-    return {
-        **{s: v for s, v in variables.items() if v.writable and s not in symbols.values()},
-        **{name: variables[symbol] for name, symbol in symbols.items()},
-    }
+    found = {s: v for s, v in variables.items() if v.writable and s not in symbols.values()}
+    for name, symbol in symbols.items():
+        probe = output.lowered.get(probe_of_variable(name))
+        dtype = parameters_of(probe, [8])[0].dtype if probe else None
+        found[name] = replace(variables[symbol], dtype=dtype)
+    return found
 
 
 def _variable_not_found(name: str, reason: str) -> Failure:
     return Failure(
         Code.InvalidParameter,
         f"the source has no variable '{name}': {reason}",
+        hint="Each key of `symbols` is a variable's C++ name, with its namespace.",
         field="symbols",
         expected="the name of a __device__ or __constant__ variable",
         got=name,

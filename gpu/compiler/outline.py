@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gpu.compiler.binary import Parameter
 from gpu.errors import Code, Failure
 
 NAME = re.compile(r"(?<![\w$.%])[A-Za-z_$%][\w$]*", re.ASCII)
@@ -42,7 +43,7 @@ class Storage:
 @dataclass(frozen=True)
 class Function:
     is_kernel: bool
-    parameter_sizes: tuple[int, ...]
+    parameters: tuple[Parameter, ...]
     max_threads: int | None
     shared: tuple[Storage, ...]
     """The shared variables that its body declares."""
@@ -124,7 +125,7 @@ def _function(found: re.Match[str], head: str, body: str) -> Function:
     limit = _THREAD_LIMIT.search(head)
     return Function(
         is_kernel,
-        tuple(_element_size(parameter) * _elements(parameter) for parameter in parameters),
+        tuple(map(_parameter, parameters)),
         math.prod(map(int, limit[1].split(","))) if limit else None,
         tuple(
             storage
@@ -133,6 +134,13 @@ def _function(found: re.Match[str], head: str, body: str) -> Function:
         ),
         body,
     )
+
+
+def _parameter(declaration: str) -> Parameter:
+    size = _element_size(declaration) * _elements(declaration)
+    # Only a float shows its kind: any of the other types may stand for a pointer, or for a float.
+    is_float = size in (4, 8) and re.search(rf"\.f{8 * size}\b", declaration)
+    return Parameter(size, dtype=f"float{8 * size}" if is_float else None)
 
 
 def _variables(space: str, declaration: str) -> Iterator[tuple[str, Storage]]:

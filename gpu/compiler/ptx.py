@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from gpu.compiler.binary import Binary, Parameter, Signature, Variable
+from gpu.compiler.binary import Binary, Signature, Variable
 from gpu.compiler.effects import ModuleEffects
 from gpu.compiler.outline import Outline, malformed, read_outline, without_comments
 from gpu.errors import Code, Failure
@@ -37,7 +37,7 @@ def describe(outline: Outline) -> tuple[dict[str, Signature], dict[str, Variable
             effects = module.of(symbol)
             kernels[symbol] = Signature(
                 symbol,
-                tuple(map(Parameter, function.parameter_sizes)),
+                function.parameters,
                 static_shared=_static_shared(outline, module.reachable(symbol)),
                 max_threads=function.max_threads,
                 reads=frozenset(effects.reads),

@@ -63,6 +63,11 @@ def probe_of(kernel: str) -> str:
     return f"::__graphreel::__probe<::__graphreel::__describe<decltype({kernel})>::__type>"
 
 
+def probe_of_variable(variable: str) -> str:
+    """The same for an imagined kernel whose one parameter points to the variable."""
+    return f"::__graphreel::__probe<::__graphreel::__describe<void(decltype(&{variable}))>::__type>"
+
+
 def without_probes(ptx: str) -> str:
     return _PROBE_ENTRY.sub("", ptx)
 
@@ -92,6 +97,8 @@ def _parameter(description: str, size: int) -> Parameter:
     dtype, lanes = _SCALARS.get(element), 1
     if vector := _VECTOR.fullmatch(element):
         dtype, lanes = _LANES[vector[1]], int(vector[2])
+    elif pointer == "true" and element.endswith("*"):
+        dtype = "uint64"  # A table of addresses, which only a kernel can fill.
     spelling = re.sub(r"^([^*&(]+) const(?=[*&]| \(| volatile)", r"const \1", declared)
     return Parameter(
         size, spelling, pointer == "true", const == "true", dtype, lanes, int(alignment)

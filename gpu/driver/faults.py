@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu.driver.calls import enqueue_call
 from gpu.driver.interface import Driver, DriverError, Kernel, Memcpy, Work
+from gpu.driver.status import name_of
 
 STAGES = (
     "create",
@@ -37,7 +38,6 @@ _GUARDED = {
     "update": ("instantiate", "cuGraphExecUpdate"),
     "launch": ("launch", "cuGraphLaunch"),
 }
-_DETAIL = "the fault was injected"
 
 
 class FaultyDriver:
@@ -101,7 +101,7 @@ class FaultyDriver:
         self._capture_spoiled = True
         with suppress(DriverError):
             self._driver.is_idle(stream)  # Forbidden during a capture.
-        return DriverError(status, call, _DETAIL)
+        return _injected(status, call)
 
     def _guard(self, method: Callable[..., Any], stage: str, call: str) -> Callable[..., Any]:
         def guarded(*args: Any, **keywords: Any) -> Any:
@@ -112,8 +112,12 @@ class FaultyDriver:
 
     def _maybe_fail(self, stage: str, call: str) -> None:
         if status := self._take(stage):
-            raise DriverError(status, call, _DETAIL)
+            raise _injected(status, call)
 
     def _is_allocated(self, address: int) -> bool:
         after = bisect_right(self._device_ranges, (address + 1, 0))
         return after > 0 and address < sum(self._device_ranges[after - 1])
+
+
+def _injected(status: int, call: str) -> DriverError:
+    return DriverError(status, call, f"{call} returned {name_of(status)}: the fault was injected")

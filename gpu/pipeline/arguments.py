@@ -90,8 +90,7 @@ class Arguments:
 
     def add_tensor(self, parameter: Parameter, reference: Reference, window: Window) -> None:
         dtype = window.tensor.dtype
-        takes = ("int8", "uint8") if parameter.dtype == "char" else (parameter.dtype or dtype.name,)
-        if not _takes_address(parameter) or dtype.name not in takes:
+        if not _takes_address(parameter) or not holds(parameter.dtype, dtype):
             raise self._misfit(parameter, reference.tensor, spell(*window.tensor))
         self.requirements += window.requirements
         if parameter.alignment > dtype.itemsize:
@@ -120,10 +119,10 @@ class Arguments:
 
     def _dtype_for(self, parameter: Parameter, value: Argument) -> DType | None:
         """The type in which a parameter takes a number, if it takes one."""
-        if parameter.spelling is not None:
+        if parameter.spelling or parameter.dtype:
             name = "uint8" if parameter.dtype == "char" else parameter.dtype
             return None if parameter.pointer or parameter.lanes > 1 else DTYPES.get(name or "")
-        # PTX gives only the size, so the argument's own kind decides.
+        # The PTX gives only a size, so the argument's own kind decides.
         if isinstance(value, Scalar) and is_float(dtype := self._inputs[value.name].dtype):
             return dtype if dtype.itemsize == parameter.size else None
         return DTYPES.get(f"{'float' if isinstance(value, float) else 'uint'}{8 * parameter.size}")
@@ -146,19 +145,31 @@ class Arguments:
 
     def _failure(self, detail: str, field: str, expected: str, got: str) -> Failure:
         return Failure(
-            Code.InvalidParameter, detail, step=self._step, field=field, expected=expected, got=got
+            Code.InvalidParameter,
+            detail,
+            hint="Make the step's `args`, their declared types and the kernel's parameters agree.",
+            step=self._step,
+            field=field,
+            expected=expected,
+            got=got,
         )
 
 
+def holds(element: str | None, dtype: DType) -> bool:
+    """Whether C++ data, with elements as `Parameter.dtype` names them, may be a `dtype` tensor."""
+    return dtype.name in ("int8", "uint8") if element == "char" else element in (None, dtype.name)
+
+
 def _takes_address(parameter: Parameter) -> bool:
-    return parameter.pointer or (parameter.spelling is None and parameter.size == _POINTER_SIZE)
+    untyped = parameter.spelling is None and parameter.dtype is None
+    return parameter.pointer or (untyped and parameter.size == _POINTER_SIZE)
 
 
 def _expected(parameter: Parameter) -> str:
     dtype = "int8 or uint8" if parameter.dtype == "char" else parameter.dtype
     if parameter.pointer:
         return f"a tensor of {dtype}" if dtype else "a tensor"
-    if parameter.spelling is None:
+    if not (parameter.spelling or dtype):
         return f"a value of {parameter.size} bytes"
     if dtype and parameter.lanes == 1:
         return f"a scalar of {dtype}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from gpu.pipeline.actions import (
     Task,
     Unroll,
 )
-from gpu.pipeline.arguments import Arguments, Window, number_as, window_of
+from gpu.pipeline.arguments import Arguments, Window, holds, number_as, window_of
 from gpu.pipeline.expressions import (
     ONE,
     ZERO,
@@ -86,7 +86,7 @@ class Binder:
         if self.alarms:
             self.hidden[STATUS] = self._tensors[STATUS]
 
-    def _writes_of(self, step: Step) -> set[str]:
+    def _writes_of(self, step: Step) -> Set[str]:
         if isinstance(step, CopyStep | FillStep):
             return {step.target.tensor}
         if not isinstance(step, KernelStep):
@@ -284,9 +284,15 @@ class Binder:
         modules, setters = self._modules, {}
         changing = set(modules.written)
         for symbol, filler in self._parsed.symbols.items():
-            if (name := modules.variable(symbol)) is None:
+            if (found := modules.variable(symbol)) is None:
                 self._problems.add(child("/symbols", symbol), f"no variable {brief(symbol)}")
                 continue
+            name, variable = found
+            dtype = (self._tensors.get(filler) or self._parsed.inputs[filler]).dtype
+            if not holds(variable.dtype, dtype):
+                failure = misfit(filler, f"of {variable.dtype}, to fill '{symbol}'", dtype.name)
+                failure.hint = "Declare it with the variable's element type."
+                raise failure
             setters[name] = self._setter(self._variable(Home.VARIABLE, name), symbol, filler)
             if filler in self._parsed.inputs:
                 changing.add(name)

@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping
 from gpu.pipeline import schema
 from gpu.pipeline.expressions import ONE
 from gpu.pipeline.model import Input, Shape, Stored, Tensor, spell
-from gpu.pipeline.reading import Item
+from gpu.pipeline.reading import Item, Scope
 from gpu.pipeline.requests import ShapeReader
 from gpu.pipeline.stored import BlobPath, Fields, StoredReader
-from gpu.pipeline.types import DType, is_integer, to_array, to_scalar
+from gpu.pipeline.types import DType, is_float, is_integer, to_array, to_scalar
 
 _RESERVED = "__metadata__"  # A safetensors reply could not hold it.
+_TENSOR = "a tensor, not an integer: write a dim for its size, or a slice for a part of it"
+_FLOAT = "a float scalar, so it can only stand alone: do the arithmetic in a kernel or compute step"
+_BOOL = "a bool scalar, so it can only stand alone: declare it as an integer"
+_MACRO = "a macro, which only the compiler sees: write its value here"
 
 
 class Declarations:
@@ -25,8 +29,8 @@ class Declarations:
         self.checkpoint = "checkpoint" not in document or document["checkpoint"].boolean()
         self.blobs = StoredReader(blob_path)
 
-        self.integers: dict[str, None] = {}
-        """The names that an expression may use."""
+        macros = document["defines"].value if "defines" in document else None
+        self.scope = Scope(others=dict.fromkeys(macros, _MACRO) if isinstance(macros, dict) else {})
         self._read_inputs()
         self.outputs = self._read_tensors("outputs")
         self.buffers = self._read_tensors("buffers")
@@ -47,11 +51,13 @@ class Declarations:
             if not item.is_identifier(name):
                 continue
             if name in self.sections:
-                item.report(f"'{name}' is already declared in {self.sections[name]}")
+                advice = "; to return it, copy it to an output" if section == "outputs" else ""
+                item.report(f"'{name}' is already declared in {self.sections[name]}{advice}")
             elif name in self.dims or name == _RESERVED:
                 item.report(f"'{name}' is {'a dim' if name in self.dims else 'reserved'}")
             else:
                 self.sections[name] = section
+                self.scope.others[name] = _TENSOR
                 short = not isinstance(item.value, dict)
                 yield name, item, {"type": item} if short else item.fields(allowed, *required)
 
@@ -59,6 +65,7 @@ class Declarations:
         shaped: list[tuple[Item, Shape]] = []
         for name, _, fields in self._entries("inputs", schema.INPUT, "type"):
             if "type" not in fields or (declared := fields["type"].type()) is None:
+                self.scope.excused.update([name], *(f.words() for f in fields.values()))
                 continue
             dtype, shape = declared
             if shape is not None:
@@ -67,20 +74,22 @@ class Declarations:
             else:
                 self.inputs[name] = _scalar_input(name, dtype, fields)
                 if is_integer(dtype):
-                    self.integers[name] = None
+                    self.scope.integers[name] = None
+                else:
+                    self.scope.others[name] = _FLOAT if is_float(dtype) else _BOOL
         bare = (size.name for _, shape in shaped for size in shape)
         self.dims = dict.fromkeys(name for name in bare if name and name not in self.sections)
-        self.integers |= self.dims
+        self.scope.integers |= self.dims
         for item, shape in shaped:
             for size in shape:
-                item.within(size, self.integers)
+                item.within(size, self.scope)
 
     def _read_tensors(self, section: str) -> Mapping[str, Tensor]:
         tensors = {}
         for name, _, fields in self._entries(section, schema.TENSOR, "type"):
             if "type" in fields and (declared := fields["type"].type()):
                 dtype, shape = declared
-                sizes = (fields["type"].within(size, self.integers) for size in shape or (ONE,))
+                sizes = (fields["type"].within(size, self.scope) for size in shape or (ONE,))
                 tensors[name] = Tensor(dtype, tuple(sizes))
         return tensors
 

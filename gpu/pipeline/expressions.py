@@ -312,6 +312,18 @@ def from_ast(node: ast.expr, depth: int = 0) -> Expression:
             raise ExpressionError("/ is not integer division; use // or cdiv")
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in FUNCTIONS:
             return _call(name, [from_ast(arg, depth + 1) for arg in args])
+        case ast.Call(func=ast.Name(id="ceil")):
+            raise ExpressionError("cdiv(a, b) is the quotient, rounded up")
+        case ast.Call(func=ast.Name(id="sizeof")):
+            raise ExpressionError("write the number of bytes in place of sizeof")
+        case (
+            ast.Call(func=ast.Name(id="len"))
+            | ast.Attribute(attr="size")
+            | ast.Subscript(value=ast.Attribute(attr="shape"))
+        ):
+            raise ExpressionError("write the size as in the tensor's type, such as n")
+        case ast.Constant(value=float()):
+            raise ExpressionError("a float can only stand alone, and without quotes")
     raise ExpressionError(
         "only integers, names, + - * // % << >>, min, max, cdiv and clog2 are allowed"
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib.resources import files
 from typing import NamedTuple, TypeAlias
 
-from gpu.compiler.binary import Binary, Signature, Source
+from gpu.compiler.binary import Binary, Signature, Source, Variable
 from gpu.compiler.ptx import read_ptx
 from gpu.errors import Code, Failure
 from gpu.pipeline.model import KernelStep, Origin, Parsed, walk
@@ -95,11 +95,11 @@ class Modules:
         detail = f"there is no kernel {brief(name)}{advice}"
         raise Failure(Code.KernelNotFound, detail, step=step, kernel=name, kernels=known)
 
-    def variable(self, name: str) -> str | None:
-        """The name in `variables` of the one that the user calls `name`, if there is one."""
+    def variable(self, name: str) -> tuple[str, Variable] | None:
+        """The one that the user calls `name`, if there is one, and its name in `variables`."""
         for module in self._indexes[Origin.USER]:
             if found := self.binaries[module].variables.get(name):
-                return self._keep(ModuleVariable(module, found.symbol, found.size))
+                return self._keep(ModuleVariable(module, found.symbol, found.size)), found
         return None
 
     def _keep(self, variable: ModuleVariable) -> str:

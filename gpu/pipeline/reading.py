@@ -9,11 +9,12 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpu.errors import Failure
 from gpu.pipeline.expressions import (
+    MAX_LENGTH,
     ONE,
     Expression,
     ExpressionError,
@@ -30,13 +31,46 @@ from gpu.pipeline.types import DTYPES, MAX_RANK, DType, brief
 _IDENTIFIER = re.compile(IDENTIFIER)
 _SUBSCRIPTED = re.compile(rf"({IDENTIFIER})\s*(\[.*\])?", re.DOTALL)
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
-_OTHER_TYPE_NAMES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
+_OTHER_TYPE_NAMES = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "char": "int8",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "unsigned": "uint32",
+    "size_t": "uint64",
+}
 
 
 def split_subscript(text: str) -> tuple[str | None, str | None]:
     """`x[1:n]` as `x` and `[1:n]`; None for a part that is not there."""
     match = _SUBSCRIPTED.fullmatch(text.strip())
     return (match[1], match[2]) if match else (None, None)
+
+
+@dataclass
+class Scope:
+    """The names that an integer expression may use, and what to say of the others."""
+
+    integers: dict[str, None] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)
+    """For a name that means something else: what it is, and what to write instead."""
+    excused: set[str] = field(default_factory=set)
+    """Those in a declaration that could not be read. Each use would only repeat that problem."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.integers
+
+    def objection(self, name: str) -> str | None:
+        if name in self.integers or name in self.excused:
+            return None
+        if name in self.others:
+            return f"'{name}' is {self.others[name]}"
+        advice = did_you_mean(name, self.integers) or "; a dim is a bare name in an input's shape"
+        return f"'{name}' is not a dim, an integer scalar or a loop variable{advice}"
 
 
 @dataclass(slots=True)
@@ -123,7 +157,7 @@ class Item:
         self.report(f"{brief(name)} is not a name: use letters, digits and _, with no digit first")
         return False
 
-    def expression(self, scope: Collection[str]) -> Expression:
+    def expression(self, scope: Scope) -> Expression:
         value = self.value
         try:
             if isinstance(value, str):
@@ -135,13 +169,14 @@ class Item:
             self.report(f"{brief(value)} is not an integer expression: {error}")
         return ONE
 
-    def within(self, expression: Expression, scope: Collection[str]) -> Expression:
-        for name in sorted(name for name in expression.names if name not in scope):
-            self.report(
-                f"'{name}' is not a dim, an integer scalar or a loop variable"
-                + did_you_mean(name, scope)
-            )
+    def within(self, expression: Expression, scope: Scope) -> Expression:
+        for name in sorted(expression.names):
+            self.accept(scope.objection(name))
         return expression
+
+    def words(self) -> list[str]:
+        """The names in a string that could not be read."""
+        return _IDENTIFIER.findall(self.value[:MAX_LENGTH]) if isinstance(self.value, str) else []
 
     def type(self) -> tuple[DType, Shape | None] | None:
         """The shape is None where there are no brackets. Its names are not checked."""

@@ -72,15 +72,15 @@ class ShapeReader:
         if unseen:
             dims = {dim: 0 for dim in unseen if isinstance(dim, str)} | dims
             dims = {dim: dims[dim] for axes in self._axes.values() for dim in axes if dim in dims}
-        for name, axis, size in self._derived:
+        for name, index, derived in self._derived:
             shape = shapes[name]
-            if axis < len(shape) and shape[axis] != value_of(size, dims, name):
+            if index < len(shape) and shape[index] != value_of(derived, dims, name):
                 raise self._misfit(name, shape, dims)
         return dims
 
     def _misfit(self, name: str, shape: tuple[int, ...], dims: Mapping[str, int]) -> Failure:
         dtype, sizes = self._tensors[name]
-        failure = misfit(name, spell(dtype, sizes), spell(dtype, shape))
+        failure = misfit(name, spell(dtype, sizes), spell(dtype, shape) if shape else "a number")
         used = [f"{dim} = {n}" for dim, n in dims.items() if any(dim in s.names for s in sizes)]
         if used:
             failure.detail += f", where {', '.join(used)}"

@@ -84,8 +84,8 @@ class Check:
     def verify(self, values: Values) -> None:
         value, low, high, name, what, _ = self.requirement
         got = value_of(value, values, name, self.step)
-        least = low and value_of(low, values, name, self.step)
-        most = high and value_of(high, values, name, self.step)
+        least = None if low is None else value_of(low, values, name, self.step)
+        most = None if high is None else value_of(high, values, name, self.step)
         if (least is None or least <= got) and (most is None or got <= most):
             return
         if least is None or most is None:
@@ -167,7 +167,9 @@ class Geometry:
             return None
         if 0 in block:
             detail = f"an empty block cannot cover the threads of '{self.kernel}'"
-            raise self._failure(Code.InvalidLaunchConfig, detail, 0, 1, field="block")
+            failure = self._failure(Code.InvalidLaunchConfig, detail, 0, 1, field="block")
+            failure.hint = "Give `block` a size of at least 1."
+            raise failure
         if self.covers:
             grid = -(-grid[0] // block[0]), -(-grid[1] // block[1]), -(-grid[2] // block[2])
         self._check_block(block)
@@ -200,7 +202,15 @@ class Geometry:
                 )
 
     def _check_shared(self, shared: int) -> None:
-        total = shared + self.signature.static_shared
+        static = self.signature.static_shared
+        if static > (limit := self.limits.shared):
+            detail = (
+                f"'{self.kernel}' declares {static} bytes of shared memory; the limit is {limit}"
+            )
+            failure = self._failure(Code.InvalidLaunchConfig, detail, static, limit, field="shared")
+            failure.hint = "Make the array `extern __shared__`, and give its bytes as `shared`."
+            raise failure
+        total = shared + static
         self._hold(total, self.limits.shared_opt_in, "shared", "bytes of shared memory")
 
     def _hold(self, got: int, limit: int, what: str, unit: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import base64
 import re
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -60,8 +59,7 @@ class StepReader:
         self._max_depth = max_depth
         self._has_ptx = has_ptx
         self._depth = self._count = 0
-        self._variables: dict[str, None] = {}
-        self._scope = ChainMap(self._variables, declared.integers)
+        self._scope = declared.scope
         self._assigned: set[str] = set()
         """The targets of `compute` steps so far, which need no declaration."""
 
@@ -104,7 +102,7 @@ class StepReader:
         # The flag may be a buffer that only a `compute` step of the body declares.
         with self._nested(item):
             steps, otherwise = self.steps(fields["steps"]), self.steps(fields.get("else"))
-        flag = self._reference(head)
+        flag = self._flag(head)
         if kind == "if":
             return IfStep(pointer=pointer, label=label, flag=flag, steps=steps, otherwise=otherwise)
         limit = fields["max"].expression(self._scope) if "max" in fields else _DEFAULT_ROUNDS
@@ -127,9 +125,9 @@ class StepReader:
             item.report(f"'{name}' is already in use")
             yield None
         else:
-            self._variables[name] = None
+            self._scope.integers[name] = None
             yield name
-            del self._variables[name]
+            del self._scope.integers[name]
 
     def _kernel(self, item: Item, fields: Fields, label: str) -> KernelStep:
         kernel = fields["kernel"].string()
@@ -165,10 +163,10 @@ class StepReader:
         value = item.value
         if value is None or isinstance(value, bool | float):
             return value
-        if isinstance(value, dict):
+        if isinstance(value, dict) and "bytes" in value:
             return _struct(item)
-        if isinstance(value, list):
-            item.refuse("a tensor, a slice, a scalar or a number")
+        if isinstance(value, dict | list):
+            item.refuse('a tensor, a slice, a scalar, a number, or {"bytes": BASE64} for a struct')
             return None
         name, brackets = split_subscript(value) if isinstance(value, str) else (None, None)
         if name is None:
@@ -179,9 +177,11 @@ class StepReader:
             return symbol(name)
         if self._declared.is_scalar(name):
             return Scalar(name)
-        if name not in NON_FINITE:
-            known = ChainMap(self._scope, dict.fromkeys(self._declared.sections))
-            item.report(f"unknown name '{name}'{did_you_mean(name, [*known, *self._assigned])}")
+        if name in self._scope.others:
+            item.accept(self._scope.objection(name))
+        elif name not in NON_FINITE and name not in self._scope.excused:
+            known = [*self._scope.integers, *self._declared.sections, *self._assigned]
+            item.report(f"unknown name '{name}'{did_you_mean(name, known)}")
         return NON_FINITE.get(name, ONE)
 
     def _fill_value(self, item: Item) -> Scalar | Expression | float | bool:
@@ -194,6 +194,16 @@ class StepReader:
     def _is_tensor(self, name: str) -> bool:
         scalar = name in self._scope or self._declared.is_scalar(name)
         return not scalar and (name in self._declared.sections or name in self._assigned)
+
+    def _flag(self, item: Item) -> Reference:
+        name = split_subscript(item.value)[0] if isinstance(item.value, str) else None
+        if name is not None and name not in self._scope and not self._declared.is_scalar(name):
+            return self._reference(item)
+        item.report(
+            f"a flag is a tensor of one element, not {brief(item.value)}: "
+            "assign the condition to one with a compute step, such as `go = k < 5`"
+        )
+        return Reference("")
 
     def _reference(self, item: Item) -> Reference:
         name, brackets = split_subscript(item.value) if isinstance(item.value, str) else (None, "")
@@ -213,7 +223,7 @@ class StepReader:
 
     def _slice(self, item: Item, name: str, tree: ast.expr) -> Reference:
         def bound(node: ast.expr | None) -> Expression | None:
-            return node and item.within(from_ast(node), self._scope)
+            return None if node is None else item.within(from_ast(node), self._scope)
 
         match tree:
             case ast.Subscript(value=ast.Name(), slice=ast.Slice(step=None) as span):
@@ -260,8 +270,8 @@ def _listed(item: Item | None, args: tuple[Argument, ...]) -> frozenset[str]:
 
 
 def _struct(item: Item) -> bytes:
-    fields = item.fields(("bytes",), "bytes")
-    if "bytes" in fields and (text := fields["bytes"].string()) is not None:
+    fields = item.fields(("bytes",))
+    if (text := fields["bytes"].string()) is not None:
         try:
             return base64.b64decode(text, validate=True)
         except ValueError:

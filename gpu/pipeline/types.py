@@ -48,7 +48,11 @@ INTEGER_RANGES: Mapping[DType, tuple[int, int]] = {
     np.dtype(np.bool_): (0, 1),
     **{d: (int(np.iinfo(d).min), int(np.iinfo(d).max)) for d in DTYPES.values() if is_integer(d)},
 }
-_LARGEST = {d: float(ml_dtypes.finfo(d).max) for d in DTYPES.values() if is_float(d)}
+_LARGEST = {
+    d: float(ml_dtypes.finfo(d).max)  # type: ignore[no-untyped-call]
+    for d in DTYPES.values()
+    if is_float(d)
+}
 
 
 def brief(value: object) -> str:

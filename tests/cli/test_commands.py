@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -178,6 +179,7 @@ def test_inputs_come_from_every_kind_of_file(tmp_path):
     specs = ["body.json", "many.npz", "o=one.npz", "s=many.safetensors", "u=u.yaml", "v=-1.5"]
     values = {name: np.asarray(value).tolist() for name, value in read_inputs(specs).items()}
     assert values == {"t": [6], "p": [1], "q": [2], "o": [3], "s": [5], "u": [1e-8], "v": -1.5}
+    assert read_inputs(["a=.5", "b=-2.e3"]) == {"a": 0.5, "b": -2000}
 
 
 @pytest.mark.host
@@ -218,6 +220,12 @@ def test_a_bad_setting_is_named_as_it_was_given():
     _, err = graphreel("serve", "--memory-limit", "lots", "--max-depth", "3", status=2, **variables)
     named = [line.split()[1] for line in err.splitlines()]
     assert named == ["--memory-limit", "GRAPHREEL_MAX_QUEUE"]
+
+
+@pytest.mark.host
+def test_the_version_is_that_of_the_distribution():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert graphreel("--version")[0] == f"graphreel {project['version']}\n"
 
 
 @pytest.mark.host

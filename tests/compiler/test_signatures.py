@@ -33,7 +33,7 @@ PARAMETERS = {
     "const void*": (8, True, True, None, 1, 1),
     "Pair<int, double>*": (8, True, False, None, 1, 8),
     "Undefined*": (8, True, False, None, 1, 1),
-    "const float**": (8, True, False, None, 1, 8),
+    "const float**": (8, True, False, "uint64", 1, 8),
 }
 
 TYPES = """
@@ -121,7 +121,7 @@ def test_a_wrong_name_lists_the_kernels(compiler, name):
     assert raised.value.code is Code.KernelNotFound
     assert raised.value.members == {
         "kernel": name,
-        "kernels": ["hidden", "plain", "reverse<...>", "twice"],
+        "kernels": ["hidden", "ns::reverse<...>", "plain", "twice"],
     }
 
 

@@ -47,6 +47,10 @@ def step(**members):
     return {"steps": [members]}
 
 
+def launch(argument):
+    return step(kernel="k", grid=1, args=[argument])
+
+
 def constant(**members):
     return {"constants": {"c": members}}
 
@@ -65,7 +69,22 @@ def constant(**members):
         ({"buffers": {"n": "int8"}}, "/buffers/n", "is a dim"),
         ({"buffers": {"a b": "int8"}}, "/buffers/a b", "not a name"),
         ({"buffers": {"b": "int8[-1]"}}, "/buffers/b", "negative"),
-        ({"buffers": {"b": "int8[a]"}}, "/buffers/b", "'a' is not a dim"),
+        ({"buffers": {"b": "int8[a]"}}, "/buffers/b", "'a' is a float scalar"),
+        ({"buffers": {"b": "int8[m]"}}, "/buffers/b", "a bare name in an input's shape"),
+        ({"outputs": {"y": "float32[n]", "x": "int8"}}, "/outputs/x", "copy it to an output"),
+        ({"inputs": {"x": "float32(n)", "a": "float32"}}, "/inputs/x", "must be a type"),
+        ({"defines": {"T": 8}} | step(kernel="k", grid="T"), "/steps/0/grid", "is a macro"),
+        ({"defines": {"T": 8}} | launch("T"), "/steps/0/args/0", "is a macro"),
+        (launch("-a"), "/steps/0/args/0", "can only stand alone"),
+        (launch("1e-5"), "/steps/0/args/0", "without quotes"),
+        (launch("x + 1"), "/steps/0/args/0", "a slice for a part of it"),
+        (launch("len(x)"), "/steps/0/args/0", "as in the tensor's type"),
+        (launch("x.shape[0]"), "/steps/0/args/0", "as in the tensor's type"),
+        (launch("ceil(n / 2)"), "/steps/0/args/0", "cdiv(a, b)"),
+        (launch("n * sizeof(float)"), "/steps/0/args/0", "number of bytes"),
+        (launch({"a": 1, "b": 2}), "/steps/0/args/0", "BASE64} for a struct"),
+        ({"steps": [{"while": "y < 5", "steps": []}]}, "/steps/0/while", "with a compute step"),
+        ({"steps": [{"if": "a", "steps": []}]}, "/steps/0/if", "with a compute step"),
         ({"buffers": {"b": "float[4]"}}, "/buffers/b", "'float32'"),
         ({"buffers": {"b": "int8[4][4]"}}, "/buffers/b", "not a shape"),
         ({"state": {"s": "int8[n]"}}, "/state/s", "fixed shape"),

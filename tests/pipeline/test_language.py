@@ -305,13 +305,14 @@ def putting(*args, kernel="put"):
 def test_ptx_alone_and_beside_source(run):
     alone = putting("y", "k", 2.5)
     assert run(alone, k=-7) == {"y": [-5]}
+    assert run(putting("y", 1, 2), k=0) == {"y": [3]}  # Many JSON writers spell 2.0 as 2.
     assert run(alone | pipeline(*alone["steps"], increment("y")), k=1) == {"y": [4]}
 
 
 def test_ptx_is_checked_for_names_counts_and_sizes(server):
     missing = refusal(server, putting("y", 0, 0.0, kernel="putt"), "KernelNotFound")
     assert (missing["kernels"], missing["step"]) == (["put"], "/steps/0")
-    for args in [("y", 0), ("y", "y", 0.0), ("y", 2**32, 0.0), ("y", 0, "d")]:
+    for args in [("y", 0), ("y", "y", 0.0), ("y", 2**32, 0.0), ("y", "d", 0.0)]:
         assert refusal(server, putting(*args), "InvalidParameter")["step"] == "/steps/0"
 
 

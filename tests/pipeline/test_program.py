@@ -289,3 +289,45 @@ def test_placeholders_guess_only_what_the_graph_does_not_depend_on(build):
     assert fill({"n": 1, "size": 2}) == {"n": 1, "size": 2, "low": 3}
     for given, field in [({"n": 1}, "size"), ({"size": 1}, "n"), ({"sise": 1}, "sise")]:
         assert failure(Code.InvalidParameter, fill, given)["field"] == field
+
+
+FILLED = """
+namespace filter { __constant__ float taps[2][2]; }
+__constant__ float gain;
+__device__ float4 quad;
+__device__ struct { int a; float b; } pair;
+__device__ union { int a; float b; } either;
+template <int N> __global__ void tiled(float* out) {
+    __shared__ float tile[N];
+    tile[threadIdx.x] = filter::taps[1][1] * gain + quad.x + pair.b;
+    __syncthreads();
+    *out = tile[1];
+}
+"""
+
+
+def filling(floats=12288, **declared):
+    inputs = {"taps": "float32[4]", "gain": "float32", "quad": "float32[4]", "pair": "uint8[8]"}
+    return {
+        "source": FILLED,
+        "inputs": inputs | declared,
+        "symbols": {"filter::taps": "taps", "gain": "gain", "quad": "quad", "pair": "pair"}
+        | {"either": "gain"},
+        "outputs": {"y": "float32"},
+        "steps": [{"kernel": f"tiled<{floats}>", "grid": 1, "args": ["y"]}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [("taps", "int32[4]"), ("taps", "float64[2]"), ("gain", "int32"), ("quad", "uint8[16]")],
+)
+def test_a_variable_is_filled_only_with_its_own_element_type(build, name, declared):
+    assert len(build(filling()).variables) == 5
+    assert failure(Code.InvalidParameter, build, filling(**{name: declared}))["field"] == name
+
+
+def test_static_shared_memory_past_48_kib_is_refused_at_submit(build):
+    problem = failure(Code.InvalidLaunchConfig, build, filling(floats=12289))
+    assert (problem["limit"], problem["got"]) == (49152, 49156)
+    assert "extern __shared__" in problem["hint"]

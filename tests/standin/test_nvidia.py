@@ -162,6 +162,15 @@ def test_an_injected_fault_passes(server, stage, code):
     assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
 
 
+def test_a_call_outside_every_stage_fails_as_cuda_driver(tmp_path):
+    environment = stand_in(tmp_path, fails={"cuGraphGetEdges": 1})
+    with Server(tmp_path, "--device", "cuda", env=environment) as server:
+        name = server.submit(AXPY)
+        failure = problem(server.http.get(f"/v1/pipelines/{name}/graph?n=1"), "CudaDriver")
+        assert failure["cuda"]["call"] == "cuGraphGetEdges"
+        assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
+
+
 def test_a_kernel_fault_costs_a_worker_and_no_more(server):
     wild = {"kernel": "axpy", "threads": "n", "args": ["a", None, "y", "n"], "name": "wild"}
     name = server.submit({**AXPY, "steps": [*AXPY["steps"], wild]})

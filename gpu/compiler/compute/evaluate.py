@@ -83,6 +83,15 @@ ALIASES = {
     "true_divide": "divide",
     **{f"a{name[3:]}": name for name in OPERATIONS if name.startswith("arc")},
 }
+_RECIPES = {
+    "clamp": "clip(x, low, high)",
+    "diff": "x[1:] - x[:-1]",
+    "gelu": "x * (1 + erf(x / 2 ** 0.5)) / 2",
+    "linspace": "low + (high - low) * arange(n) / (n - 1)",
+    "norm": "sqrt(sum(x * x))",
+    "relu": "maximum(x, 0)",
+    "silu": "x * sigmoid(x)",
+}
 _TYPES: Mapping[str, DType] = {**DTYPES, "float": FLOAT64, "int": INT64}
 _CONSTANTS: Mapping[str, object] = {
     **{name: number(getattr(math, name)) for name in ("pi", "e", "inf", "nan")},
@@ -171,10 +180,20 @@ def _look_up(trace: Trace, name: str) -> object:
 
 
 def _is_numpy(trace: Trace, node: ast.expr) -> bool:
-    match node:
-        case ast.Name(id="np" | "numpy" as name):
-            return name not in trace.locals and name not in trace.catalogue.tensors
-    return False
+    return _is_module(trace, node, "np", "numpy")
+
+
+def _is_other_module(trace: Trace, node: ast.expr) -> bool:
+    if isinstance(node, ast.Attribute):
+        return _is_numpy(trace, node.value) and node.attr not in _CONSTANTS
+    return _is_module(trace, node, "math", "torch", "cupy", "cp", "jnp", "scipy")
+
+
+def _is_module(trace: Trace, node: ast.expr, *names: str) -> bool:
+    if not isinstance(node, ast.Name) or node.id not in names:
+        return False
+    catalogue = trace.catalogue
+    return all(node.id not in s for s in (trace.locals, catalogue.tensors, catalogue.scalars))
 
 
 def _attribute(trace: Trace, value: Value, name: str) -> object:
@@ -250,17 +269,20 @@ def _call(trace: Trace, node: ast.Call) -> Value:
         case ast.Name(id=name):
             pass
         case ast.Attribute(value=owner, attr=name):
+            if _is_other_module(trace, owner):
+                raise LoweringError(f"there is no module {ast.unparse(owner)}{_spelling_of(name)}")
             arguments += [] if _is_numpy(trace, owner) else [_evaluate(trace, owner)]
         case _:
             raise LoweringError("only functions and methods can be called")
     arguments += [_evaluate(trace, argument) for argument in node.args]
     keywords = {str(keyword.arg): _evaluate(trace, keyword.value) for keyword in node.keywords}
+    if name in ("min", "max") and _means_pairwise(trace, node, arguments):
+        raise LoweringError(f"write {name}imum(a, b) to compare, or {name}(a, axis=b) to reduce")
     name = ALIASES.get(name, name)
     if name in FUNCTIONS:
         return _call_function(trace, name, arguments, keywords)
     if name not in OPERATIONS and name not in _TYPES:
-        guess = did_you_mean(name, [*FUNCTIONS, *OPERATIONS, *ALIASES, *DTYPES])
-        raise LoweringError(f"there is no function '{name}'{guess}")
+        raise LoweringError(f"there is no function '{name}'{_spelling_of(name)}")
     wanted = OPERATIONS[name].ufunc.nin if name in OPERATIONS else 1
     if keywords or len(arguments) != wanted:
         raise LoweringError(f"{name} takes {('one argument', 'two arguments')[wanted - 1]}")
@@ -269,11 +291,32 @@ def _call(trace: Trace, node: ast.Call) -> Value:
     return apply(trace, name, *map(_tensor, arguments))
 
 
+def _spelling_of(function: str) -> str:
+    """An ending for a message, that says what to write for a function of another library."""
+    if function in _RECIPES:
+        return f"; write `{_RECIPES[function]}`"
+    return did_you_mean(function, [*FUNCTIONS, *OPERATIONS, *ALIASES, *DTYPES])
+
+
+def _means_pairwise(trace: Trace, node: ast.Call, arguments: list[object]) -> bool:
+    """In CUDA `max(x, 0)` compares with 0, and in NumPy it reduces along axis 0."""
+    match arguments:
+        case [Value() as x, Value() as axis] if not _are_sizes(arguments):
+            target = trace.catalogue.tensors.get(trace.statement.target)
+            assigned = node is trace.statement.value and not trace.statement.subscripts
+            return axis.exact is None or (assigned and bool(target and target.shape == x.shape))
+    return False
+
+
+def _are_sizes(arguments: list[object]) -> bool:
+    return all(isinstance(a, Value) and a.exact is not None for a in arguments)
+
+
 def _call_function(
     trace: Trace, name: str, arguments: list[object], keywords: dict[str, object]
 ) -> Value:
-    sizes = [a.exact for a in arguments if isinstance(a, Value) and a.exact is not None]
-    if name in ("min", "max") and len(sizes) == len(arguments) > 1:
+    if name in ("min", "max") and len(arguments) > 1 and _are_sizes(arguments):
+        sizes = map(_size, arguments)
         return count(minimum(*sizes) if name == "min" else maximum(*sizes))
     if name in ("reshape", "transpose") and len(arguments) > 2:
         arguments = [arguments[0], tuple(arguments[1:])]

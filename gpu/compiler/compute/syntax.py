@@ -37,7 +37,7 @@ def blaming(step: ComputeStep, text: str) -> Iterator[None]:
     try:
         yield
     except (LoweringError, ExpressionError) as error:
-        raise Failure(Code.CodeGen, f"{error}, in `{text}`", step=step.label) from None
+        raise Failure(Code.CodeGen, f"in `{text}`: {error}", step=step.label) from None
 
 
 def statements_of(step: ComputeStep) -> list[Statement]:
