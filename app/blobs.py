@@ -69,8 +69,10 @@ class Blobs:
             await asyncio.to_thread(upload.discard)
 
     async def stat(self, digest: str) -> Blob:
-        """Raises `NotFound`."""
-        if blob := await self._database.read(lambda connection: _find(connection, digest)):
+        """Raises `NotFound`, also if the file was lost, so that a client sends it again."""
+        blob = await self._database.read(lambda connection: _find(connection, digest))
+        file = await asyncio.to_thread(self.path, digest)
+        if blob and file:
             return blob
         raise _not_found(digest)
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Self
+from typing import Any, BinaryIO, Literal, Never, Self
 from urllib.parse import quote
 
 import httpx
@@ -219,8 +219,11 @@ class AsyncPipeline:
         other._session = name
         return other
 
-    async def __call__(self, /, **inputs: ArrayLike) -> Result:
+    async def __call__(self, /, *unnamed: Never, **inputs: ArrayLike) -> Result:
         """One replay."""
+        if unnamed:
+            names = ", ".join(f"{name}=..." for name in self._input_types)
+            raise TypeError(f"inputs go by name: call {self.name} with ({names})")
         return await self.replay(inputs)
 
     async def replay(

@@ -83,6 +83,8 @@ def _convert(name: str, value: ArrayLike, wanted: str | None) -> tuple[str, NDAr
         tag, dtype = _TAGS[wanted], _dtype(wanted)
         if array.dtype == dtype:
             return tag, array
+        if value is None:
+            raise TypeError("it is None; leave an input out to get its default")
         if array.dtype.kind not in "biufO" and array.dtype.name != "bfloat16":
             raise TypeError(f"its elements are {array.dtype}")
         if dtype.kind in "biu" and array.dtype.kind == "f" and not isinstance(value, np.ndarray):

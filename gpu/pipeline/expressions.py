@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -277,6 +278,12 @@ def parsing_python() -> Iterator[None]:
         yield
 
 
+def keyword_in(text: str) -> str | None:
+    """What to say of text that does not parse, if it has a name that only Python reserves."""
+    found = re.search(r"\b(in|is|as|from|lambda|global|del|pass|yield|with)\b", text)
+    return f"'{found[0]}' is a keyword here; choose another name" if found else None
+
+
 @lru_cache(maxsize=1024)
 def syntax_tree(text: str) -> ast.expr:
     """Python's reading of a short expression. It is never run."""
@@ -286,7 +293,7 @@ def syntax_tree(text: str) -> ast.expr:
         with parsing_python():
             return ast.parse(text.strip(), mode="eval").body
     except SyntaxError as error:
-        raise ExpressionError(error.msg) from None
+        raise ExpressionError(keyword_in(text) or error.msg) from None
     except (ValueError, RecursionError, MemoryError):
         raise ExpressionError("invalid syntax") from None
 

@@ -70,6 +70,21 @@ def test_a_pipeline_is_called_like_a_function(axpy):
     assert axpy(x=[])["y"].shape == (0,)
 
 
+def test_a_wrong_call_says_how_to_call(axpy):
+    with pytest.raises(TypeError, match=r"by name: .*\(x=\.\.\., a=\.\.\.\)"):
+        axpy([1, 2])
+    with pytest.raises(graphreel.InvalidParameter, match="leave an input out"):
+        axpy(x=[1], a=None)
+
+
+def test_uploading_again_restores_a_blob_whose_file_was_lost(client, server):
+    digest = client.upload(b"restored without its blobs")
+    file = server.folder / "data" / "blobs" / digest.replace(":", "-")
+    file.unlink()
+    assert client.upload(b"restored without its blobs") == digest
+    assert file.read_bytes() == b"restored without its blobs"
+
+
 def test_results_are_writable_aligned_and_outlive_later_calls(axpy):
     x = np.random.default_rng(0).integers(0, 100, 1 << 20).astype(np.float32)
     first = axpy(x=x)["y"]

@@ -25,6 +25,8 @@ def lowered(*lines):
 
 REFUSED = {
     "y = x +": "invalid syntax",
+    "y = in * 2": "'in' is a keyword",
+    "y = x +  # as is": "invalid syntax",
     "x + 1": "expected an assignment",
     "": "expected an assignment",
     "import os": "expected an assignment",

@@ -70,6 +70,7 @@ def constant(**members):
         ({"buffers": {"a b": "int8"}}, "/buffers/a b", "not a name"),
         ({"buffers": {"b": "int8[-1]"}}, "/buffers/b", "negative"),
         ({"buffers": {"b": "int8[a]"}}, "/buffers/b", "'a' is a float scalar"),
+        ({"buffers": {"b": "int8[in, 2]"}}, "/buffers/b", "'in' is a keyword"),
         ({"buffers": {"b": "int8[m]"}}, "/buffers/b", "a bare name in an input's shape"),
         ({"outputs": {"y": "float32[n]", "x": "int8"}}, "/outputs/x", "copy it to an output"),
         ({"inputs": {"x": "float32(n)", "a": "float32"}}, "/inputs/x", "must be a type"),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpu.errors import Code, Failure
-from gpu.pipeline.expressions import ExpressionError, parsing_python
+from gpu.pipeline.expressions import ExpressionError, keyword_in, parsing_python
 from gpu.pipeline.model import ComputeStep
 
 MAX_DEPTH = 64
@@ -65,7 +65,8 @@ def _parse(text: str) -> list[ast.stmt]:
         with parsing_python():
             body = ast.parse(text).body
     except SyntaxError as error:
-        raise LoweringError(f"{error.msg} at line {error.lineno}, column {error.offset}") from None
+        reason = f"{error.msg} at line {error.lineno}, column {error.offset}"
+        raise LoweringError(keyword_in((error.text or "").partition("#")[0]) or reason) from None
     except (RecursionError, MemoryError):
         raise LoweringError("the expression is too long; split it with a temporary") from None
     if not body:
