@@ -70,6 +70,7 @@ class Function:
         checks = [abi.Check(check.status, check.alignment) for check in image.checks]
         self.program = program
         program.sites = self.sites
+        program.find_culprit = code.address(image.culprit_symbol)
         program.checks = (abi.Check * len(checks))(*checks)
         program.static_shared = image.dynamic_start
         program.parameter_size = sum(image.parameters[-1]) if image.parameters else 0

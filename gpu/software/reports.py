@@ -30,7 +30,7 @@ def describe_fault(
         status, what = int(Status.LAUNCH_FAILED), _deadlock(block, kernel)
     else:
         status, source, failure, alignment = kernel.checks[block.failed_check]
-        address = block.culprit[1][thread] << 32 | block.culprit[0][thread]
+        address = block.failed_address
         if address % alignment:
             status = Status.MISALIGNED_ADDRESS
         if isinstance(failure, Access):
@@ -86,8 +86,6 @@ def _bad_access(
         size = window.size - access.start if access.length is None else access.length
         is_named = access.variable and access.space == "shared"  # a frame's arrays are merged
         name = f"'{_unmangled(access.variable or '')}'" if is_named else f"{_SPACES[slot]} memory"
-        if access.space == "shared" and 1 << 31 <= address < 1 << 32:
-            address -= 1 << 32
     elif slot >= FIRST_SLOT and (extent := memory.extent(address)):
         allocation, size, name = extent.base, extent.size, _TENSOR
         start = allocation | address & READ_ONLY

@@ -12,6 +12,7 @@ from ctypes import (
     c_uint8,
     c_uint16,
     c_uint32,
+    c_uint64,
     c_void_p,
 )
 
@@ -74,6 +75,7 @@ class Program(Structure):
         ("extents", c_void_p),
         ("variables", c_void_p),
         ("print", Routine),
+        ("find_culprit", Routine),
         ("checking", c_int64),
         ("optimizer", c_int64),  # the file descriptor to ask for faster code at
         ("patience", c_int64),  # how many more nanoseconds to run before asking; 0 for never
@@ -119,8 +121,8 @@ class Block(Structure):
         ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
         ("taken", c_uint32 * ROW * 4),  # and what they get back
         ("culprit", c_uint32 * ROW * 2),  # the address in a failed check, as two words
-        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
         ("shared", c_uint8 * MAX_SHARED),
+        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
         ("matrix", c_double * ROW * MATRIX_ROWS),
         ("tile", c_double * 2048),
         ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
@@ -140,4 +142,5 @@ class Block(Structure):
         ("all_met", c_int64),
         ("failed_check", c_int64),
         ("failed_thread", c_int64),
+        ("failed_address", c_uint64),
     ]

@@ -117,8 +117,10 @@ def fail(block: Block) -> int:
         thread += 1
     block.failed_thread = thread
     block.failed_check = ~block.state[thread]
+    kept = block.culprit[1][thread] << 32 | block.culprit[0][thread]
+    block.failed_address = block.program.find_culprit(block, thread, block.failed_check, kept)
     check = block.program.checks[block.failed_check]
-    status: int = _MISALIGNED if block.culprit[0][thread] & (check.alignment - 1) else check.status
+    status: int = _MISALIGNED if block.failed_address & (check.alignment - 1) else check.status
     return status
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from gpu.driver.status import Status
 from gpu.software import memory
-from gpu.software.ir import POINTER, U32, U64, Value
+from gpu.software.ir import POINTER, S32, U32, U64, Value
 from gpu.software.native import checker
 from gpu.software.native.translate import Place
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter
@@ -69,11 +69,16 @@ class Target:
         self.root = self.emitter.origins[self.emitter.function].root(operand.base)
 
     def address(self) -> Value:
+        if isinstance(self.operand.base, Register) and self.emitter.is_fixed(self.operand.base):
+            return self.emitter.hoisted(self.operand, self._add_offset)
+        return self._add_offset()
+
+    def _add_offset(self) -> Value:
         base, offset = self.operand.base, self.operand.offset
         if base is None:
             return self.emitter.constant(U64, offset)
         narrow = isinstance(base, Register) and TYPE_BITS[base.type] == 32
-        address = self.step.value(base, U32 if narrow else U64)
+        address = self.step.value(base, S32 if narrow else U64)  # an underrun stays negative
         return (address + offset if offset else address).to(U64)
 
     def pointer(

@@ -36,6 +36,8 @@ class Emitter(Builder):
         self.function = layout.kernel
         self.source = SourceLine(None, layout.kernel.line)
         self.checks: list[CheckInfo] = []
+        self.culprits: dict[int, tuple[Recipe, Value]] = {}
+        """By the number of their check, the addresses that can be computed again."""
         self.bounded = True
         self.origins = {
             function: Origins(function, frame.recursive)
@@ -51,6 +53,7 @@ class Emitter(Builder):
         self.cells: dict[Register, Value] = {}
         self.context = Place(Value(self, POINTER, "%block"), Block)
         self._recipes: dict[Hashable, tuple[Recipe, object]] = {}
+        self._made_by: dict[object, Recipe] = {}
         self._recipe: Recipe | None = None
         self.enter(self.entries[layout.kernel])
 
@@ -96,17 +99,22 @@ class Emitter(Builder):
         """Lets other threads run. Values do not survive this; registers do."""
         self.go_on_in(self.new_block(wait))
 
-    def require(self, condition: Value, check: CheckInfo, culprit: Term = 0) -> None:
+    def require(self, condition: Value, check: CheckInfo, culprit: Value | None = None) -> None:
+        """The culprit is the address to report. Keeping one slows a vector loop, so one that was
+        hoisted is computed again after the fault instead."""
         passed, failed = self.fresh("passed"), self.fresh("failed")
         self.do(f"br {condition}, label %{passed}, label %{failed}")
         self.label(failed)
         self.do(f"store i32 {~len(self.checks)}, ptr %state")
-        self.do(f"store {self.constant(U64, 0).like(culprit)}, ptr %culprit")
-        self.jump("fault")
+        if culprit and culprit in self._made_by:
+            self.culprits[len(self.checks)] = self._made_by[culprit], culprit
+        elif culprit:
+            self.do(f"store {culprit}, ptr %culprit")
+        self.jump("fault" if culprit and culprit not in self._made_by else "next")
         self.label(passed)
         self.checks.append(check)
 
-    def fail(self, check: CheckInfo, culprit: Term = 0) -> None:
+    def fail(self, check: CheckInfo, culprit: Value | None = None) -> None:
         self.require(self.constant(Type("u", 1), False), check, culprit)
         self.leave("br label %exit")
 
@@ -115,7 +123,8 @@ class Emitter(Builder):
     def hoisted(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._recipes:
             with self.recipe() as recipe:
-                self._recipes[key] = recipe, make()
+                made = make()
+            self._recipes[key], self._made_by[made] = (recipe, made), recipe
         return cast(T, self._recall(key))
 
     @contextlib.contextmanager
@@ -194,9 +203,12 @@ class Emitter(Builder):
         # A kernel that overwrites its own stack can unbalance it, but not leave it.
         return (self.get(self.stack_top) - frame.size).min(self.layout.local_size - frame.size)
 
+    def is_fixed(self, register: Register) -> bool:
+        return register in self._recipes
+
     def get(self, register: Register) -> Value:
         type = storage_type(register)
-        if register in self._recipes:
+        if self.is_fixed(register):
             return cast(Value, self._recall(register))
         if register in self.layout.offsets:
             slot = self.local(self.frame_base() + self.layout.offsets[register])

@@ -78,6 +78,7 @@ class KernelImage:
     cost: int
     sites: tuple[SiteInfo, ...]
     checks: tuple[CheckInfo, ...]
+    culprit_symbol: str
     ir: bytes
     """Its own LLVM module, compressed. Empty if it is too large to optimize."""
 

@@ -158,6 +158,7 @@ def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
         bounded=emitter.bounded and len(layout.functions) == 1,
         cost=layout.cost + layout.local_size // 64,
         sites=regions.sites,
+        culprit_symbol=regions.culprit_symbol,
         checks=tuple(emitter.checks),
         ir=b""
         if huge

@@ -7,7 +7,7 @@ The region returns the lowest state in the block.
 from __future__ import annotations
 
 from gpu.software.ir import POINTER, U32, U64, Value
-from gpu.software.native.abi import EXITED, MAX_SAVED, READY, ROW, WARP
+from gpu.software.native.abi import EXITED, MAX_SAVED, MAX_THREADS, READY, ROW, WARP
 from gpu.software.ptx.emitter import INDEPENDENT, Emitter, in_memory, storage_type
 from gpu.software.ptx.flow import BasicBlock, Liveness, Recipe, in_order, split_into_regions
 from gpu.software.ptx.image import SiteInfo, Wait
@@ -34,6 +34,7 @@ next:
   %after = call i32 @llvm.smin.i32(i32 %before, i32 %new)
   store i32 %after, ptr %lowest
   %next.column = add nuw nsw i64 %column.index, 1
+  %next.x = add nuw nsw i32 %x, 1
   %in.row = icmp ne i64 %next.column, %count
   br i1 %in.row, label %column, label %row.end, !llvm.loop !{loop}
 row.end:
@@ -50,7 +51,7 @@ done:
   ret i64 %result
 column:
   %column.index = phi i64 [0, %row], [%next.column, %next]
-  %x = trunc nuw nsw i64 %column.index to i32
+  %x = phi i32 [0, %row], [%next.x, %next]
   %thread = add nuw nsw i64 %start, %column.index
   %thread.state = getelementptr i32, ptr {states}, i64 %thread
 """
@@ -93,10 +94,30 @@ class Regions:
             SiteInfo(f"{prefix}.region{number}", head.wait or Wait(), head.source)
             for head, number in self.numbers.items()
         )
+        self.culprit_symbol = f"{prefix}.culprit"
         self.text: list[str] = []
         with emitter.into(self.text):
             for site, region in zip(self.sites, regions.values(), strict=True):
                 self._function(site.symbol, region)
+            self._culprit_function()
+
+    def _culprit_function(self) -> None:
+        """Gives the address that a thread failed a check with, unless the region kept it."""
+        emitter = self.emitter
+        formals = "ptr %block, i64 %thread, i64 %check, i64 %kept"
+        emitter.do(f"define i64 @{self.culprit_symbol}({formals}) #0 {{")
+        rest = Value(emitter, U64, "%thread").to(U32)
+        for axis, name in enumerate("xyz"):
+            size = emitter.context.field("shape").item(axis).load()
+            emitter.do(f"%{name} = urem {rest}, {size.name}")
+            rest /= size
+        needs = [recipe for recipe, _ in emitter.culprits.values()]
+        emitter.lines += [line for recipe in _with_needs(needs) for line in recipe.lines]
+        address, check = Value(emitter, U64, "%kept"), Value(emitter, U64, "%check")
+        for number, (_, culprit) in emitter.culprits.items():
+            address = address.where(check.eq(number), culprit)
+        emitter.do(f"ret {address}")
+        emitter.do("}")
 
     def _function(self, symbol: str, region: list[BasicBlock]) -> None:
         emitter, head = self.emitter, region[0]
@@ -108,7 +129,7 @@ class Regions:
         }
         read = sorted({each for block in region for each in block.reads}, key=lambda r: r.name)
         registers = {**written, **dict.fromkeys(read)}
-        recipes = _recipes(region)
+        recipes = _with_needs([need for block in region for need in block.needs])
 
         emitter.do(f"define i64 @{symbol}(ptr %block) #0 {{")
         emitter.label("entry")
@@ -153,9 +174,10 @@ class Regions:
         shape = emitter.context.field("shape")
         live = emitter.context.field("live").load()
         total = live if by_rows else (live + (WARP - 1)) & -WARP
+        # The bound on the width tells LLVM that arithmetic on `%x` does not wrap.
         emitter.do(
             _THREAD_LOOP.format(
-                width=(shape.item(0).load().to(U64) if by_rows else total).name,
+                width=(shape.item(0).load().to(U64).min(MAX_THREADS) if by_rows else total).name,
                 height=shape.item(1).load().name,
                 total=total.name,
                 states=emitter.context.field("state").address.name,
@@ -191,9 +213,8 @@ class Regions:
         return row + self.emitter.thread * size
 
 
-def _recipes(region: list[BasicBlock]) -> list[Recipe]:
+def _with_needs(pending: list[Recipe]) -> list[Recipe]:
     found: set[Recipe] = set()
-    pending = [need for block in region for need in block.needs]
     while pending:
         recipe = pending.pop()
         if recipe not in found:
