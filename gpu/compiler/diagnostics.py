@@ -23,6 +23,12 @@ _ERROR = re.compile(
 )
 _ABOUT_NAMES = re.compile(rf"^{NAME_EXPRESSIONS}\(.*\n(?:[ \t].*\n)*\n?", re.MULTILINE)
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (\S+)")
+_HINTS = {
+    r'identifier "cuda[A-Z]': "Leave out `main` and its CUDA calls: the steps do that work.",
+    r'identifier "(__)?half2?" is undefined': "Add #include <cuda_fp16.h>.",
+    r"cannot open source file": "Send the file in `headers`, if it holds device code.",
+    r"Unresolved extern function": "Nothing is linked, so define the function in the source.",
+}
 
 
 class Diagnostic(TypedDict):
@@ -55,12 +61,18 @@ def diagnostics_in(log: str, files: Mapping[str, str]) -> list[Diagnostic]:
 
 def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:
     diagnostics = [d for d in diagnostics if d["file"] != NAME_EXPRESSIONS] or diagnostics
+    # An unknown type in a kernel's first parameter makes it parse as a variable, with more errors.
+    if 'attribute "__global__" does not apply' in diagnostics[0]["message"]:
+        diagnostics.sort(key=lambda diagnostic: "is undefined" not in diagnostic["message"])
     first, *others = diagnostics
     place = f"{first['file']}:{first['line']}: " if first["file"] else ""
     more = f" (and {len(others)} more)" if others else ""
     return Failure(
         Code.NvrtcCompilation,
         f"{place}{first['message']}{more}",
+        hint=next(
+            (hint for sign, hint in _HINTS.items() if re.match(sign, first["message"])), None
+        ),
         diagnostics=diagnostics[:_MOST_DIAGNOSTICS],
         log=_ABOUT_NAMES.sub("", log)[:_LONGEST_LOG],
     )

@@ -112,7 +112,10 @@ class StepReader:
     def _nested(self, item: Item) -> Iterator[None]:
         if self._depth == self._max_depth:
             detail = f"steps may nest at most {self._max_depth} deep"
-            raise Failure(Code.TooLarge, detail, step=item.pointer, limit=self._max_depth)
+            hint = "Join nested loops into one, or raise --max-depth."
+            raise Failure(
+                Code.TooLarge, detail, hint=hint, step=item.pointer, limit=self._max_depth
+            )
         self._depth += 1
         yield
         self._depth -= 1

@@ -198,3 +198,18 @@ def test_architectures(compiler):
     assert ".target sm_75\n" in compiler.compile(kernel(), 75).ptx
     assert ".target sm_120a\n" in compiler.compile(kernel(), 120).ptx
     assert refusal(compiler, kernel(), Code.InvalidTarget, 70).members == {"target": "sm_70"}
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("int main() { void* p; cudaMalloc(&p, 4); }", "Leave out `main`"),
+        ("__global__ void k(half* x) {}", "cuda_fp16.h"),
+        ('#include "common.h"', "`headers`"),
+        ("__device__ int f(); __global__ void k(int* x) { *x = f(); }", "Nothing is linked"),
+    ],
+)
+def test_a_common_mistake_gets_its_own_hint(compiler, text, advice):
+    with pytest.raises(Failure) as raised:
+        compiler.compile(Source(text, ()), 90)
+    assert advice in raised.value.hint
