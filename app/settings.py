@@ -61,7 +61,7 @@ class Settings(BaseSettings):
     pinned_limit: Bytes = ByteSize(8 << 30)
     """Host memory for staging and state."""
     cache_limit: Bytes = ByteSize(1 << 30)
-    """Disk space for compiled code."""
+    """Disk space for NVRTC's output. The software device keeps up to 256 MiB more."""
     max_graphs: Count = 512
     """Instantiated graphs kept per device."""
     max_cached_nodes: Count = 1_000_000
