@@ -37,7 +37,9 @@ class Code(Enum):
         500, "instantiate", "Could not instantiate the graph", _DRIVER_HINT, retryable=True
     )
     GraphLaunch = Entry(500, "launch", "The graph launch failed", _KERNEL_HINT, _FAULT_MEMBERS)
-    KernelLaunch = Entry(500, "launch", "A kernel launch failed", _KERNEL_HINT, _FAULT_MEMBERS)
+    KernelLaunch = Entry(
+        500, "launch", "A kernel launch failed", _KERNEL_HINT, (*_FAULT_MEMBERS, "stdout")
+    )
     OutOfMemory = Entry(
         507,
         None,

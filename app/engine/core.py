@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import logging
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
@@ -16,7 +15,8 @@ from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, Signature, Stats, UnknownShape
 from app.engine.processes import Nursery
 from app.engine.registry import Registry
-from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result
+from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result, as_failure
+from app.engine.sessions import Sessions
 from app.engine.tasks import spawn, to_the_end
 from app.ownership import Elsewhere
 from app.settings import Settings
@@ -29,6 +29,8 @@ from gpu.runtime.messages import Discover
 
 _ISOLATED_SHARE = 8
 """An isolated pipeline may fill this fraction of the queue, so that it cannot crowd others out."""
+_RESERVE = 16
+"""The last such fraction of the queue is kept for pipelines that have little in it."""
 
 
 class Engine:
@@ -37,7 +39,7 @@ class Engine:
         self._settings = settings
         self._store = store
         self._blobs = blobs
-        self._max_queue = settings.max_queue
+        self._nearly_full = settings.max_queue - settings.max_queue // _RESERVE
         self._devices: builtins.list[Device] = []
         self._resources = AsyncExitStack()
         self._surveyor = ThreadPoolExecutor(1, "survey")
@@ -45,7 +47,7 @@ class Engine:
     async def start(self) -> None:
         settings = self._settings
         async with AsyncExitStack() as resources:
-            self._host = host = HostMemory(int(settings.pinned_limit))
+            self._host = host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
             resources.callback(host.close)
             resources.callback(self._surveyor.shutdown, wait=False, cancel_futures=True)
             nursery = Nursery(host.descriptor, settings.compile_timeout)
@@ -58,22 +60,26 @@ class Engine:
             )
             resources.callback(compiler.close)
 
+            registry = Registry(settings, self._store, self._blobs, compiler, host, self._devices)
+            resources.push_async_callback(registry.close)
+            resources.push_async_callback(self._stop_devices)
+
             for info in await nursery.ask(Discover(tuple(settings.device))):
                 self._devices.append(Device(info, nursery, host, settings))
-                resources.push_async_callback(self._devices[-1].stop)
             await asyncio.gather(*(device.main.start() for device in self._devices))
             compiler.start()
             if "auto" in settings.device and self._devices[0].info.kind == "software":
                 self.notice = "No NVIDIA driver is installed: kernels run on the software device."
 
-            registry = Registry(settings, self._store, self._blobs, compiler, host, self._devices)
-            resources.push_async_callback(registry.close)
             self._registry, self._queue, self.loaded = registry, registry.queue, registry.loaded
             self._resources = resources.pop_all()
 
     async def stop(self) -> None:
-        """Saves every session, then ends the workers."""
+        """Ends the workers, so that no replay can hold it up, then saves every session."""
         await self._resources.aclose()
+
+    async def _stop_devices(self) -> None:
+        await asyncio.gather(*(device.stop() for device in self._devices))
 
     @property
     def ready(self) -> bool:
@@ -90,11 +96,12 @@ class Engine:
     ) -> None:
         """Calls `done` exactly once, maybe at once. The inputs must not change until then."""
         try:
-            if self._queue.length >= self._max_queue or pipeline.isolated:
+            if self._queue.length >= self._nearly_full or pipeline.isolated:
                 self._admit(pipeline)
             replay = pipeline.prepare(inputs, options, done)
         except UnknownShape as unknown:
             self._queue.length += 1
+            pipeline.references += 1
             spawn(self._measure_first(unknown.args[0], pipeline, inputs, options, done))
             return None
         except Exception as error:
@@ -136,32 +143,36 @@ class Engine:
                 self._surveyor, pipeline.measure, signature
             )
         except Exception as error:
-            return _refuse(pipeline, error, done)
-        finally:
             self._queue.length -= 1
-        pipeline.remember(signature, shape)
-        return self.replay(pipeline, inputs, options, done)
+            _refuse(pipeline, error, done)
+        else:
+            self._queue.length -= 1
+            pipeline.remember(signature, shape)
+            self.replay(pipeline, inputs, options, done)
+        pipeline.release()
 
     def _admit(self, pipeline: Pipeline) -> None:
-        limit = self._max_queue
-        if self._queue.length >= limit:
+        limit, length = self._settings.max_queue, self._queue.length
+        if length >= limit:
             raise Failure(Code.Overloaded, f"{limit} replays are queued already", limit=limit)
         if pipeline.references > (share := max(1, limit // _ISOLATED_SHARE)):
-            detail = f"the pipeline is isolated, and {share} of its replays are queued already"
-            raise Failure(Code.Overloaded, detail, limit=share)
+            why = "the pipeline is isolated" if pipeline.isolated else "the queue is nearly full"
+            detail = f"{why}, and {share} or more of the pipeline's replays are queued already"
+            raise Failure(Code.Overloaded, detail, limit=share if pipeline.isolated else limit)
 
     async def _take_turn(self, replay: Replay) -> None:
+        """The backlog waits here, so a read, a delete or a newer generation can get in between."""
         pipeline = replay.pipeline
-        if not pipeline.program.state:
-            async with pipeline.turn:
-                return await replay.run()
-        try:
-            await self._registry.sessions(pipeline).replay(replay)
-        except Elsewhere as elsewhere:
-            replay.end(elsewhere)
-        except Exception as error:
-            replay.end(_as_failure(error))
-        return None
+        async with pipeline.turn:
+            try:
+                if replay.is_abandoned(self._settings):
+                    replay.drop()
+                else:
+                    await (pipeline.sessions.replay(replay) if pipeline.sessions else replay.run())
+            except Elsewhere as elsewhere:
+                replay.end(elsewhere)
+            except Exception as error:
+                replay.end(as_failure(error))
 
     # Pipelines
 
@@ -172,7 +183,7 @@ class Engine:
         return await to_the_end(self._registry.submit(document, name, replace))
 
     async def pipeline(self, name: str) -> Pipeline:
-        return self.loaded.get(name) or await to_the_end(self._registry.get(name))
+        return self.loaded.get(name) or await self._registry.get(name)
 
     async def delete(self, name: str) -> None:
         await to_the_end(self._registry.delete(name))
@@ -213,16 +224,13 @@ class Engine:
     # State
 
     async def read_state(self, pipeline: Pipeline, session: str) -> tuple[Arrays, int]:
-        _require_state(pipeline)
-        return await to_the_end(self._registry.sessions(pipeline).read(pipeline, session))
+        return await to_the_end(_sessions(pipeline).read(pipeline, session))
 
     async def write_state(
         self, pipeline: Pipeline, session: str, arrays: Arrays | None, if_version: int | None = None
     ) -> int:
         """None resets it. Returns the new version."""
-        _require_state(pipeline)
-        sessions = self._registry.sessions(pipeline)
-        return await to_the_end(sessions.write(pipeline, session, arrays, if_version))
+        return await to_the_end(_sessions(pipeline).write(pipeline, session, arrays, if_version))
 
     # Devices
 
@@ -251,20 +259,14 @@ def _using(pipeline: Pipeline) -> Iterator[None]:
         pipeline.release()
 
 
-def _require_state(pipeline: Pipeline) -> None:
-    if not pipeline.program.state:
+def _sessions(pipeline: Pipeline) -> Sessions:
+    if not pipeline.sessions:
         hint = 'Only a pipeline with a "state" section has any.'
         raise Failure(Code.NotFound, f"pipeline '{pipeline.name}' has no state", hint=hint)
+    return pipeline.sessions
 
 
 def _refuse(pipeline: Pipeline, error: Exception, done: Done) -> None:
-    failure = _as_failure(error)
+    failure = as_failure(error)
     pipeline.blame(failure)
     done(failure)
-
-
-def _as_failure(error: Exception) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    logging.getLogger("graphreel").error("a replay raised", exc_info=error)
-    return Failure(Code.Internal, f"the engine raised {error!r}")

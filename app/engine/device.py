@@ -57,6 +57,7 @@ class Device:
         checking = replace(worker, device=describe_software_device(0), checking=True)
         self._checker = SoloStation(self, checking)
         self._stations = (self.main, self._inquest, self._isolation, self._eager, self._checker)
+        host.evictors.append(self._evict_lanes)
 
     async def stop(self) -> None:
         await asyncio.gather(*(station.stop() for station in self._stations))
@@ -77,8 +78,8 @@ class Device:
                 "used": main.link.memory_used if main else 0,
             },
             "worker": {"pid": main and main.link.process.pid, "restarts": self.main.restarts},
-            "pinned": sum(lane.pool.shape.layout.size for c in caches for lane in c.lanes),
-            "graphs": len(main.lanes) if main else 0,
+            "pinned": sum(lane.pool.shape.layout.size for c in caches for lane in c.held.lanes),
+            "graphs": len(main.held.lanes) if main else 0,
             "evictions": self.evictions,
         }
 
@@ -111,7 +112,10 @@ class Device:
             replay.end(failure)
 
     async def relieve(self) -> None:
-        await asyncio.gather(*(cache.evict_idle() for cache in self.caches()))
+        await asyncio.gather(*(cache.evict_all_idle() for cache in self.caches()))
+
+    async def _evict_lanes(self) -> None:
+        await asyncio.gather(*(cache.evict_lanes() for cache in self.caches()))
 
     async def forget(self, pipeline: Pipeline) -> None:
         await asyncio.gather(*(cache.forget(pipeline) for cache in self.caches()))
@@ -145,7 +149,7 @@ class Device:
             if not self._may_repeat(replay):
                 return None
             if replay.workers_lost >= MAX_WORKERS_LOST:
-                replay.pipeline.strike()
+                replay.pipeline.strike(crash.failure)
                 return replay.end(copy(crash.failure))
         if station is self._isolation:
             replay.pipeline.note_clean_replay()
@@ -153,7 +157,7 @@ class Device:
 
     def _convict(self, replay: Replay, failure: Failure) -> None:
         if not replay.shape.eager:
-            replay.pipeline.strike()
+            replay.pipeline.strike(failure)
         if failure.step is None and replay.repeatable and not replay.shape.eager:
             spawn(self._name_step(replay, failure))
         else:
@@ -169,6 +173,7 @@ class Device:
             found = crash.failure
             if (found.code is Code.Timeout) == (failure.code is Code.Timeout):
                 failure.step = found.step
+                found.members.pop("stdout", None)
                 failure.members = found.members | failure.members
         replay.end(failure)
 

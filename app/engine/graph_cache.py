@@ -1,23 +1,27 @@
-"""What one worker holds: programs, and lanes by shape. Makes room by evicting the idle."""
+"""Gives each replay a lane in one worker: opens lanes on demand, and evicts to make room."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from copy import copy
+from typing import Any, Protocol, TypeVar
 
+from app.engine.holdings import Holdings
 from app.engine.host_memory import HostMemory
 from app.engine.lanes import Lane, Pool
 from app.engine.link import Link, WorkerGone
 from app.engine.pipeline import Pipeline, Shape
-from app.engine.replay import Replay
+from app.engine.replay import Replay, as_failure
 from app.engine.tasks import spawn
 from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Values
 from gpu.runtime import messages
+
+T = TypeVar("T")
 
 _GROWTH_PAUSE = 1.0
 
@@ -36,18 +40,14 @@ class GraphCache:
     ) -> None:
         self.link = link
         self.pools: dict[Shape, Pool] = {}
-        self.lanes: set[Lane] = set()
-        self._arch = arch
+        self.held = Holdings(link, arch, host)
         self._host = host
         self._settings = settings
         self._owner = owner
-        self._programs: dict[Pipeline, None] = {}
-        """Least recently needed first."""
-        self._nodes = 0
-        self._building = asyncio.Lock()
-        self._needed: Pipeline | None = None
+        self._builder = asyncio.Lock()
         self._reclaiming: asyncio.Future[Lane | None] | None = None
         link.on_free = self._release
+        link.on_tick = self._drop_abandoned
 
     def submit(self, replay: Replay) -> None:
         pool = self.pools.get(replay.shape) or self._pool(replay.shape)
@@ -61,63 +61,67 @@ class GraphCache:
     def _release(self, lane: Lane) -> None:
         pool = lane.pool
         if self._reclaiming:
-            reclaiming, self._reclaiming = self._reclaiming, None
-            reclaiming.set_result(lane)
+            self._reclaim(lane)
         elif pool.waiting and not self.link.doomed:
             self.link.launch(lane, pool.waiting.popleft())
         else:
             pool.idle.append(lane)
 
-    def holds(self, pipeline: Pipeline) -> bool:
-        return pipeline in self._programs
+    def _drop_abandoned(self) -> None:
+        for pool in {lane.pool for lane, _ in self.link.running.values()}:
+            for replay in [each for each in pool.waiting if each.is_abandoned(self._settings)]:
+                pool.waiting.remove(replay)
+                replay.drop()
 
     async def load(self, pipeline: Pipeline) -> None:
-        async with self._building:
-            await self._with_room(pipeline, lambda: self._load(pipeline))
+        async with self._building(pipeline):
+            await self._with_room(lambda: self._load(pipeline))
 
     async def warm(self, shape: Shape, values: Values, describe: bool = False) -> Any:
         """Captures the shape's graph if there is none, and may read it back."""
-        async with self._building:
+        async with self._building(shape.pipeline):
             pool = self._pool(shape)
             try:
                 if not pool.size:
-                    self._release(await self._open_first(pool, values))
+                    self._release(await self._with_room(lambda: self._open_first(pool, values)))
                 if describe:
-                    lane = next(lane for lane in self.lanes if lane.pool is pool)
+                    lane = next(lane for lane in self.held.lanes if lane.pool is pool)
                     return await self.link.call(messages.DescribeGraph(lane.number))
             finally:
                 self._tidy(pool)
 
     async def forget(self, pipeline: Pipeline) -> None:
-        """Frees a pipeline that nothing uses any more."""
-        pools = [pool for shape, pool in self.pools.items() if shape.pipeline is pipeline]
-        with suppress(WorkerGone):
-            await self._close_idle(pools)
-            await self._unload(pipeline)
+        """Frees what the pipeline is not using."""
+        if pipeline in self.held.programs:
+            pools = [pool for shape, pool in self.pools.items() if shape.pipeline is pipeline]
+            with suppress(WorkerGone):
+                await self._close_idle(pools)
+                await self.held.unload(pipeline)
 
     async def unpin(self, slots: tuple[int, ...]) -> None:
         with suppress(Failure, WorkerGone):
             await self.link.call(messages.UnpinSlots(slots))
 
-    async def evict_idle(self) -> None:
+    async def evict_lanes(self) -> None:
+        evicted = await self._close_idle(list(self.pools.values()))
+        self._owner.evictions += evicted
+
+    async def evict_all_idle(self) -> None:
+        await self.evict_lanes()
         with suppress(WorkerGone):
-            self._owner.evictions += await self._close_idle(list(self.pools.values()))
-            while unused := self._unused_program():
-                await self._unload(unused)
+            while await self.held.unload_one():
+                pass
 
     async def abandon(self) -> list[Replay]:
         """Once the worker has been reaped. Returns the replays that were still waiting."""
-        if self._reclaiming:
-            self._reclaiming.set_result(None)
-        async with self._building:
+        self._reclaim(None)
+        async with self._builder:
             waiting = [replay for pool in self.pools.values() for replay in pool.waiting]
             for pool in self.pools.values():
                 pool.waiting.clear()
                 pool.idle.clear()
-            for lane in list(self.lanes):
-                self._remove(lane)
-                self._host.free(lane.staging)
-            self._programs.clear()
+            self.pools.clear()
+            self.held.clear()
         return waiting
 
     # Growing
@@ -149,9 +153,18 @@ class GraphCache:
             and not self._crowded(pool.shape)
         )
 
+    @asynccontextmanager
+    async def _building(self, pipeline: Pipeline) -> AsyncIterator[None]:
+        async with self._builder:
+            self.held.needed = pipeline
+            try:
+                yield
+            finally:
+                self.held.needed = None
+
     async def _grow(self, pool: Pool) -> None:
         try:
-            async with self._building:
+            async with self._building(pool.shape.pipeline):
                 if self._wants_lane(pool):
                     await self._add_lane(pool, pool.waiting[0])
         finally:
@@ -162,174 +175,111 @@ class GraphCache:
     async def _add_lane(self, pool: Pool, first: Replay) -> None:
         try:
             if pool.size:
-                lane = await self._open(pool, first.values(), None)
+                lane = await self.held.open(pool, first.values())
             else:
-                lane = await self._open_first(pool, first.values())
+                lane = await self._with_room(lambda: self._open_first(pool, first.values()))
         except WorkerGone:
-            first.workers_lost += 1
-        except Failure as failure:
+            first.workers_lost += not self.link.has_culprit
+        except Exception as error:
             pool.grows_after = time.monotonic() + _GROWTH_PAUSE
-            # It may be this request's own scalars that failed, so the next one tries afresh.
-            if not pool.size and pool.waiting and pool.waiting[0] is first:
-                self._owner.refuse(pool.waiting.popleft(), failure)
+            self._refuse_waiting(pool, first, as_failure(error))
         else:
             if pool.waiting:
                 pool.waiting[0].captured = not pool.shape.eager
             self._release(lane)
 
+    def _refuse_waiting(self, pool: Pool, first: Replay, failure: Failure) -> None:
+        if failure.code is Code.Timeout:  # It cost a worker, and so would each further try.
+            pool.shape.pipeline.strike(failure)
+            while pool.waiting:
+                self._owner.refuse(pool.waiting.popleft(), copy(failure))
+        elif not pool.size and pool.waiting and pool.waiting[0] is first:
+            # It may be this request's own scalars that failed, so the next one tries afresh.
+            self._owner.refuse(pool.waiting.popleft(), failure)
+
     async def _open_first(self, pool: Pool, values: Values) -> Lane:
         shape = pool.shape
-
-        async def attempt() -> Lane:
-            await self._load(shape.pipeline)
-            spare = None
-            while shape.layout.device_size <= self.link.memory_limit and self._crowded(shape):
-                if spare:
-                    await self._close(spare)
-                spare = await self._evict()
-                if spare is None or not self._crowded(shape, spare):
-                    break
-            if spare and spare.pool.shape.pipeline is not shape.pipeline:
-                # Patches go by an exec's first graph, whose modules must stay loaded.
-                await self._close(spare)
-                spare = None
-            return await self._open(pool, values, spare)
-
-        lane: Lane = await self._with_room(shape.pipeline, attempt)
-        return lane
+        await self._load(shape.pipeline)
+        while shape.layout.device_size <= self.link.memory_limit and self._crowded(shape):
+            if (spare := await self._evict()) is None:
+                break
+            # Patches go by an exec's first graph, whose modules must stay loaded.
+            if spare.pool.shape.pipeline is shape.pipeline and not self._crowded(shape, spare):
+                return await self.held.open(pool, values, spare)
+            await self.held.close(spare)
+        return await self.held.open(pool, values)
 
     async def _load(self, pipeline: Pipeline) -> None:
-        if pipeline not in self._programs:
-            pickled = pipeline.pickled[self._arch]
-            await self.link.call(messages.LoadProgram(pipeline.number, pickled))
-        self._programs.pop(pipeline, None)
-        self._programs[pipeline] = None
-
-    async def _open(self, pool: Pool, values: Values, spare: Lane | None) -> Lane:
-        shape, pipeline = pool.shape, pool.shape.pipeline
-        try:
-            lane = Lane(pool, self._host)
-        except Failure:
-            if spare:
-                await self._close(spare)
-            raise
-        command = messages.OpenLane(
-            lane.number,
-            pipeline.number,
-            values,
-            shape.layout,
-            lane.staging,
-            shape.eager,
-            spare.number if spare else None,
-        )
-        try:
-            lane.only_kernel, updated = await self.link.call(command)
-        except BaseException:
-            self._host.free(lane.staging)
-            raise
-        finally:
-            if spare:
-                self._host.free(spare.staging)
-        self.lanes.add(lane)
-        pool.size += 1
-        self._nodes += shape.layout.nodes
-        if not shape.eager:
-            pipeline.stats.graphs += 1
-            pipeline.stats.captures += 1
-            pipeline.stats.updates += updated
-            pipeline.last = values
-        return lane
+        await self.held.load(pipeline)
+        if len(self.held.programs) > self._settings.max_graphs:  # Modules are in no other budget.
+            await self.held.unload_one()
 
     # Evicting
 
     def _crowded(self, shape: Shape, leaving: Lane | None = None) -> bool:
         freed = leaving.pool.shape.layout.device_size if leaving else 0
         return (
-            len(self.lanes) >= self._settings.max_graphs
-            or self._nodes + shape.layout.nodes > self._settings.max_cached_nodes
+            len(self.held.lanes) >= self._settings.max_graphs
+            or self.held.nodes + shape.layout.nodes > self._settings.max_cached_nodes
             or self.link.memory_used - freed + shape.layout.device_size > self.link.memory_limit
         )
 
-    async def _with_room(self, pipeline: Pipeline, attempt: Callable[[], Awaitable[Any]]) -> Any:
+    async def _with_room(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Tries again after `OutOfMemory` for as long as evicting can help."""
-        self._needed, relieved = pipeline, False
-        try:
-            while True:
-                try:
-                    return await attempt()
-                except Failure as failure:
-                    if failure.code is not Code.OutOfMemory or self._is_hopeless(failure):
-                        raise
-                    sizes = failure.members
-                    measured = sizes.get("requested", 0) > sizes.get("available", 0)
-                    if measured and await self._free_something():
+        since, relieved = time.monotonic(), False
+        while True:
+            try:
+                return await attempt()
+            except Failure as failure:
+                on_host = failure.cuda is None
+                requested = failure.members.get("requested", 0)
+                limit = self._host.limit if on_host else self.link.memory_limit
+                if failure.code is not Code.OutOfMemory or requested > limit:
+                    raise
+                if self.link.doomed:  # All that this worker holds is about to be free.
+                    raise WorkerGone from None
+                if requested > failure.members.get("available", 0):
+                    if not on_host and await self.held.unload_one():
                         continue
-                    if relieved:
-                        raise
-                    relieved = True
-                    await self._owner.relieve()
-        finally:
-            self._needed = None
-
-    def _is_hopeless(self, failure: Failure) -> bool:
-        """Then the other pipelines keep their graphs."""
-        on_host = failure.cuda is None
-        limit = self._host.limit if on_host else self.link.memory_limit
-        return bool(failure.members.get("requested", 0) > limit)
-
-    async def _free_something(self) -> bool:
-        if unused := self._unused_program():
-            await self._unload(unused)
-        elif lane := await self._evict():
-            await self._close(lane)
-        else:
-            return False
-        return True
+                    if lane := await self._evict():
+                        await self.held.close(lane)
+                        continue
+                if on_host and await self._host.relieve(requested, since):
+                    continue
+                if on_host or relieved:
+                    raise
+                relieved = True
+                await self._owner.relieve()
 
     async def _evict(self) -> Lane | None:
-        """Takes the least recently used idle lane; if all are busy, the next to finish."""
+        """Removes the least recently used idle lane; if all are busy, the next to finish."""
         idle = (pool for pool in self.pools.values() if pool.idle)
         if pool := min(idle, key=lambda pool: pool.last_used, default=None):
-            lane = pool.idle.pop(0)
+            lane = self._remove(pool.idle.pop(0))
         elif self.link.running and not self.link.doomed:
             self._reclaiming = asyncio.get_running_loop().create_future()
-            if (finished := await self._reclaiming) is None or self.link.doomed:
+            if (finished := await self._reclaiming) is None:
                 raise WorkerGone
             lane = finished
         else:
             return None
         self._owner.evictions += 1
-        self._remove(lane)
         return lane
 
+    def _reclaim(self, lane: Lane | None) -> None:
+        if reclaiming := self._reclaiming:
+            self._reclaiming = None
+            reclaiming.set_result(lane and self._remove(lane))
+
     async def _close_idle(self, pools: list[Pool]) -> int:
-        lanes = [lane for pool in pools for lane in pool.idle]
-        for lane in lanes:
-            lane.pool.idle.remove(lane)
-            self._remove(lane)
-        await asyncio.gather(*map(self._close, lanes))
-        return len(lanes)
+        closing = []
+        for pool in pools:
+            while pool.idle:
+                closing.append(self.held.close(self._remove(pool.idle.pop())))
+        await asyncio.gather(*closing)
+        return len(closing)
 
-    def _remove(self, lane: Lane) -> None:
-        pool = lane.pool
-        self.lanes.remove(lane)
-        pool.size -= 1
-        self._nodes -= pool.shape.layout.nodes
-        pool.shape.pipeline.stats.graphs -= not pool.shape.eager
-        self._tidy(pool)
-
-    async def _close(self, lane: Lane) -> None:
-        with suppress(Failure, WorkerGone):  # Either way, the worker has let go of it.
-            await self.link.call(messages.CloseLane(lane.number))
-        self._host.free(lane.staging)
-
-    def _unused_program(self) -> Pipeline | None:
-        used = {lane.pool.shape.pipeline for lane in self.lanes} | {self._needed}
-        unused = (p for p in self._programs if p not in used and not p.holds_state)
-        return next(unused, None)
-
-    async def _unload(self, pipeline: Pipeline) -> None:
-        if pipeline in self._programs:
-            del self._programs[pipeline]
-            with suppress(Failure):
-                await self.link.call(messages.UnloadProgram(pipeline.number))
+    def _remove(self, lane: Lane) -> Lane:
+        self.held.remove(lane)
+        self._tidy(lane.pool)
+        return lane

@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
+import asyncio
 import mmap
 import os
+import time
 from bisect import bisect
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
+from app.engine.tasks import spawn
 from gpu.errors import Code, Failure, in_bytes
 from gpu.pipeline.plan import Region
 from gpu.runtime.arena import Arena, whole_pages
 
 _SLACK = 4
 """Address space is free, and having several times the limit makes fragmentation harmless."""
+_RETRY_SECONDS = 0.005
 
 
 class HostMemory:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, patience: float) -> None:
         self.limit = limit
         self.used = 0
+        self.evictors: list[Callable[[], Awaitable[None]]] = []
+        """Each closes the idle lanes of one device."""
         size = whole_pages(limit) * _SLACK
         self.descriptor = os.memfd_create("graphreel")
         os.ftruncate(self.descriptor, Arena.RESERVED + size)
         self.arena = Arena(self.descriptor)
+        self._patience = patience
         self._holes = [(Arena.RESERVED, size)]
         self._sizes: dict[int, int] = {}
+        self._lasting: dict[int, int] = {}
+        """The regions that no eviction frees."""
 
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def allocate(self, field: str, size: int) -> int:
+    def allocate(self, field: str, size: int, *, lasting: bool = False) -> int:
         """The offset of zeroed, whole pages."""
         size = whole_pages(size)
         available = self.limit - self.used
@@ -41,6 +51,8 @@ class HostMemory:
                     rest = [(start + size, length - size)] if length > size else []
                     self._holes[index : index + 1] = rest
                     self._sizes[start] = size
+                    if lasting:
+                        self._lasting[start] = size
                     self.used += size
                     return start
         raise Failure(
@@ -52,6 +64,24 @@ class HostMemory:
             requested=size,
             available=available,
         )
+
+    async def relieve(self, size: int, since: float) -> bool:
+        """Evicts, and gives busy lanes a moment. Says whether to try the allocation again."""
+        hopeless = size > self.limit - sum(self._lasting.values())
+        if hopeless or time.monotonic() - since > self._patience:
+            return False
+        await asyncio.gather(*(evict() for evict in self.evictors))
+        if size > self.limit - self.used:
+            await asyncio.sleep(_RETRY_SECONDS)
+        return True
+
+    def free_after(self, unpinning: Awaitable[None], start: int) -> asyncio.Task[None]:
+        async def finish() -> None:
+            await unpinning
+            self.free(start)
+
+        self._lasting.pop(start, None)
+        return spawn(finish())
 
     def free(self, start: int) -> None:
         """No living worker may still have these pages pinned."""

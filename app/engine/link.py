@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,6 +49,8 @@ class Link(asyncio.Protocol):
         self.doomed = False
         self.on_free: Callable[[Lane], None] = lambda lane: None
         self.on_doomed: Callable[[], None] = lambda: None
+        self.on_tick: Callable[[], None] = lambda: None
+        """A few times a second, while replays are running."""
         self._started = started
         self._device = device
         self._settings = settings
@@ -94,6 +97,10 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_launching()
 
+    def _tick(self) -> None:
+        self.on_tick()
+        self._watch_oldest()
+
     def _watch_oldest(self) -> None:
         """One timer serves all, so a replay that ends in time costs nothing."""
         self._replay_timer = None
@@ -104,9 +111,11 @@ class Link(asyncio.Protocol):
         left = limit - (perf_counter_ns() - oldest.launched) / 1e9
         if left > 0:
             # The next replay may have a shorter limit than this one.
-            self._replay_timer = self._loop.call_later(min(left, 0.25), self._watch_oldest)
+            self._replay_timer = self._loop.call_later(min(left, 0.25), self._tick)
             return
-        failure = Failure(Code.Timeout, f"the replay ran for more than {limit:g} s", limit=limit)
+        launches = oldest.options.launches
+        what = "the replay" if launches == 1 else f"the replay's {launches} launches together"
+        failure = Failure(Code.Timeout, f"{what} ran for more than {limit:g} s", limit=limit)
         _name_site(failure, lane.only_kernel)
         others = [replay for _, replay in self.running.values() if replay is not oldest]
         self._crash = Crash(failure, guilty=oldest, bystanders=others)
@@ -168,11 +177,19 @@ class Link(asyncio.Protocol):
 
     # The end
 
+    @property
+    def has_culprit(self) -> bool:
+        """Whether it ended over a kernel or a deadline, for which somebody is being blamed."""
+        failure = self._crash.failure if self._crash else None
+        return failure is not None and (failure.stage == "launch" or failure.code is Code.Timeout)
+
     async def serve(self) -> Crash:
         """Listens for as long as the worker lives."""
         try:
             while (message := await read_message(self._started.reader)) is not None:
                 self._hear(message)
+        except Exception:  # The device must get a new worker all the same.
+            logging.getLogger("graphreel").exception("could not make sense of a worker")
         finally:
             self._stop_launching()
             self.process.kill()

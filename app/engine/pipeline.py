@@ -24,6 +24,7 @@ from gpu.pipeline.types import misfit
 
 if TYPE_CHECKING:
     from app.engine.device import Device
+    from app.engine.sessions import Sessions
 
 MODES = ("graph", "eager", "check")
 MAX_LAUNCHES = 1_000_000_000
@@ -98,7 +99,7 @@ class Pipeline:
         self.queue = queue
         self.stats = Stats()
         self.isolated = False
-        self.deleted = False
+        self.sessions: Sessions | None = None
         self.takes_turns = bool(program.state) or program.exclusive
         """All its lanes share memory that a replay writes."""
         self.turn = asyncio.Lock()
@@ -111,7 +112,7 @@ class Pipeline:
         """What it was last captured for."""
         self.references = 1
         """One is the registry's, for as long as this generation has the name."""
-        self.on_unused: Callable[[], object] | None = None
+        self.on_unused: Callable[[Pipeline], object] | None = None
 
         self._tensors = [
             (name, declared.dtype, declared.default)
@@ -140,7 +141,7 @@ class Pipeline:
             if not isinstance(array, np.ndarray) or array.dtype != dtype:
                 self._check_names(inputs)
                 got = "nothing" if array is None else str(getattr(array, "dtype", "a number"))
-                raise misfit(name, f"a tensor of {dtype}", got)
+                raise misfit(name, self._spell(name), got)
             arrays.append(array)
             shapes.append(array.shape)
 
@@ -161,10 +162,10 @@ class Pipeline:
             if self.program.slow_layout:
                 raise UnknownShape(signature)
             shape = self.remember(signature, self.measure(signature))
-        if options.fits:
+        if caller := options.caller:
             outputs = shape.layout.outputs
             wanted = options.outputs
-            options.fits(outputs if wanted is None else {name: outputs[name] for name in wanted})
+            caller.fits(outputs if wanted is None else {name: outputs[name] for name in wanted})
         return Replay(shape, arrays, self._pack(*scalars), options, done)
 
     def measure(self, signature: Signature) -> Shape:
@@ -189,6 +190,14 @@ class Pipeline:
 
     def intern(self, shape: Shape) -> Shape:
         return self._shapes.setdefault((shape.layout.key, shape.eager), shape)
+
+    def forget_shapes(self) -> None:
+        """They refer back to the pipeline, which would keep it until a full collection."""
+        self._known.clear()
+
+    def _spell(self, name: str) -> str:
+        declared = self.program.inputs[name]
+        return f"{declared.dtype}[{', '.join(map(str, declared.shape or ()))}]"
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         known = self.program.inputs
@@ -218,14 +227,16 @@ class Pipeline:
     def release(self) -> None:
         self.references -= 1
         if not self.references and self.on_unused:
-            self.on_unused()
+            self.on_unused(self)
 
-    def strike(self) -> None:
+    def strike(self, failure: Failure) -> None:
         """Notes a fault or a timeout. Too many in a minute isolate the pipeline."""
         self._strikes.append(time.monotonic())
         self._clean_run = 0
         if len(self._strikes) == _STRIKES:
-            self.isolated |= self._strikes[-1] - self._strikes[0] < _STRIKE_SECONDS
+            # The time that timeouts take to happen does not count, or three might never fit.
+            waited = (_STRIKES - 1) * failure.members.get("limit", 0)
+            self.isolated |= self._strikes[-1] - self._strikes[0] - waited < _STRIKE_SECONDS
 
     def note_clean_replay(self) -> None:
         self._clean_run += 1

@@ -34,7 +34,9 @@ class Process:
             code = await self._next_number()
         if code is None:
             return "was lost with the process that started it"
-        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        if code < 0:
+            return f"ended on signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with {code}"
 
     async def _next_number(self) -> int | None:
         with suppress(OSError):

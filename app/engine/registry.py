@@ -6,7 +6,8 @@ import asyncio
 import pickle
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from copy import copy
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -52,6 +53,7 @@ class Registry:
         self._devices = devices
         self._ownership = Ownership(store, settings)
         self._sessions: dict[str, Sessions] = {}
+        self._loading: dict[str, asyncio.Task[Pipeline | Failure]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._builders = ThreadPoolExecutor(_BUILDERS, "build")
         self._submits = 0
@@ -66,24 +68,40 @@ class Registry:
         for error in filter(None, outcomes):
             raise error
 
-    def sessions(self, pipeline: Pipeline) -> Sessions:
-        if pipeline.deleted:
-            raise _not_found(pipeline.name)
-        if pipeline.name not in self._sessions:
-            self._sessions[pipeline.name] = Sessions(pipeline.name, self._ownership, self._host)
-        return self._sessions[pipeline.name]
-
     async def stored(self, name: str) -> StoredPipeline:
         if (stored := await self._store.get(name)) is None:
             raise _not_found(name)
         return stored
 
     async def get(self, name: str) -> Pipeline:
-        async with self._lock(name):
-            if name not in self.loaded:
-                stored = await self.stored(name)
-                self.loaded[name] = await self._build(name, stored.digest, stored.document)
-            return self.loaded[name]
+        """Requests that arrive together share one load, and its failure."""
+        if name not in self._loading:
+            self._loading[name] = spawn(self._load(name))
+        outcome = await asyncio.shield(self._loading[name])
+        if isinstance(outcome, Failure):
+            raise copy(outcome)
+        return outcome
+
+    async def _load(self, name: str) -> Pipeline | Failure:
+        try:
+            async with self._lock(name):
+                if name not in self.loaded:
+                    stored = await self.stored(name)
+                    self._install(await self._build(name, stored.digest, stored.document))
+                return self.loaded[name]
+        except Failure as failure:
+            return failure
+        finally:
+            del self._loading[name]
+
+    def _install(self, pipeline: Pipeline) -> None:
+        name = pipeline.name
+        self.loaded[name] = pipeline
+        if sessions := self._sessions.get(name):
+            spawn(sessions.adopt(pipeline))
+        if pipeline.program.state:
+            pipeline.sessions = sessions or Sessions(name, self._ownership, self._host)
+            self._sessions[name] = pipeline.sessions
 
     async def submit(
         self, document: dict[str, Any], name: str | None, replace: bool
@@ -113,55 +131,35 @@ class Registry:
             created = await write(stored, pipeline.program.blobs)
         except BaseException:
             if not unchanged:
-                await self._retire(pipeline)
+                await _retire(pipeline)
             raise
         if not unchanged:
-            old, self.loaded[name] = self.loaded.get(name), pipeline
-            await self._retire(old)
+            old = self.loaded.get(name)
+            self._install(pipeline)
+            await _retire(old)
         return pipeline, created
 
     async def delete(self, name: str) -> None:
         async with self._lock(name):
             sessions = self._sessions.get(name)
-            async with sessions.turn if sessions else asyncio.Lock():
+            async with sessions.turn if sessions else nullcontext():
                 if not await self._store.delete(name):
                     raise _not_found(name)
-                pipeline = self._remove(name, deleted=True)
                 if sessions:
-                    sessions.discard()
-            await self._retire(pipeline)
+                    self._sessions.pop(name).discard()
+            await _retire(self.loaded.pop(name, None))
 
     def _changed_elsewhere(self, name: str, deleted: bool) -> None:
         async def catch_up() -> None:
             # Under the lock, since a load that is under way may have read the old document.
             async with self._lock(name):
-                sessions = self._sessions.get(name)
-                await self._retire(self._remove(name, deleted))
-                if sessions and deleted:
+                await _retire(self.loaded.pop(name, None))
+                if deleted and (sessions := self._sessions.pop(name, None)):
                     async with sessions.turn:
                         sessions.discard()
 
-        spawn(self._retire(self._remove(name, deleted=False)))
+        spawn(_retire(self.loaded.pop(name, None)))
         spawn(catch_up())
-
-    def _remove(self, name: str, deleted: bool) -> Pipeline | None:
-        pipeline = self.loaded.pop(name, None)
-        if deleted:
-            self._sessions.pop(name, None)
-            if pipeline:
-                pipeline.deleted = True
-        return pipeline
-
-    async def _retire(self, pipeline: Pipeline | None) -> None:
-        """Frees it now if nothing is using it, and else once its last request has ended."""
-        if pipeline is None:
-            return
-        pipeline.release()
-        pipeline.on_unused = lambda: spawn(_free(pipeline))
-        if not pipeline.references:
-            await _free(pipeline)
-        if pipeline.program.state and (sessions := self._sessions.get(pipeline.name)):
-            spawn(sessions.release_generation())
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -239,7 +237,20 @@ async def _warm_on(device: Device, pipeline: Pipeline) -> None:
                 raise
 
 
+async def _retire(pipeline: Pipeline | None) -> None:
+    """Frees it now if nothing is using it, and else once its last request has ended."""
+    if pipeline is None:
+        return
+    pipeline.release()
+    pipeline.on_unused = lambda unused: spawn(_free(unused))
+    if not pipeline.references:
+        await _free(pipeline)
+    elif pipeline.sessions:
+        spawn(pipeline.sessions.release(pipeline))
+
+
 async def _free(pipeline: Pipeline) -> None:
+    pipeline.forget_shapes()
     await asyncio.gather(*(device.forget(pipeline) for device in pipeline.devices))
 
 

@@ -7,11 +7,11 @@ import logging
 import struct
 from collections.abc import Callable, Mapping
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from gpu.errors import Failure
+from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Region, Values
 from gpu.runtime.messages import STATELESS
 
@@ -20,8 +20,16 @@ if TYPE_CHECKING:
     from app.engine.link import Crash
     from app.engine.pipeline import Shape
     from app.ownership import Elsewhere
+    from app.settings import Settings
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Caller(Protocol):
+    def fits(self, outputs: Mapping[str, Region]) -> None:
+        """Sees the outputs' types and shapes before anything runs, and may refuse them."""
+
+    def has_left(self) -> bool: ...
 
 
 class Options(NamedTuple):
@@ -30,8 +38,7 @@ class Options(NamedTuple):
     launches: int = 1
     session: str = "default"
     if_version: int | None = None
-    fits: Callable[[Mapping[str, Region]], None] | None = None
-    """Sees the outputs' types and shapes before anything runs, and may refuse them."""
+    caller: Caller | None = None
 
 
 class Result(NamedTuple):
@@ -84,7 +91,17 @@ class Replay:
 
     @property
     def repeatable(self) -> bool:
-        return self.move is STATELESS or self.pipeline.program.checkpoint
+        """Whether its state, if it has any, outlasts a launch that did not finish."""
+        checkpoint = self.pipeline.program.checkpoint
+        return self.move is STATELESS or checkpoint or self.options.mode == "check"
+
+    def is_abandoned(self, settings: Settings) -> bool:
+        """It gets some time, since a client may stop sending and still wait for its reply."""
+        caller, waited = self.options.caller, (perf_counter_ns() - self.arrived) / 1e9
+        return waited > settings.replay_timeout and caller is not None and caller.has_left()
+
+    def drop(self) -> None:
+        self.end(Failure(Code.Overloaded, "the client hung up while its replay was waiting"))
 
     def route(self) -> None:
         devices = self.devices
@@ -157,3 +174,10 @@ class Replay:
         except Exception:  # One client's trouble must not strand the replays beside it.
             logging.getLogger("graphreel").exception("could not deliver a replay's outcome")
         pipeline.release()
+
+
+def as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    logging.getLogger("graphreel").error("a replay raised", exc_info=error)
+    return Failure(Code.Internal, f"the engine raised {error!r}")

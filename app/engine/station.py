@@ -9,9 +9,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
 from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakValueDictionary
 
 from app.engine.graph_cache import GraphCache
 from app.engine.link import Crash, Link, WorkerGone
+from app.engine.pipeline import Pipeline
 from app.engine.replay import Replay
 from app.engine.tasks import spawn
 from gpu.errors import Code, Failure
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_WORKERS_LOST = 5
-"""A request that has outlived this many workers may be what kills them."""
+"""A request may be what kills workers, once this many have died under it with no culprit."""
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _SHORT_LIFE = 0.25
@@ -69,10 +71,13 @@ class Station:
 
     async def command(self, work: Callable[[GraphCache], Awaitable[T]]) -> T:
         """Does `work` on the worker, and again on the next one if that one ends first."""
-        for _ in range(MAX_WORKERS_LOST):
+        lost = 0
+        while lost < MAX_WORKERS_LOST:
+            cache = await self._up()
             with suppress(WorkerGone):
-                return await work(await self._up())
-        raise Failure(Code.WorkerLost, "the worker died each time it loaded the pipeline")
+                return await work(cache)
+            lost += not cache.link.has_culprit
+        raise _kills_workers()
 
     async def _submit_when_up(self, replay: Replay) -> None:
         try:
@@ -145,7 +150,7 @@ class Station:
             if replay.workers_lost < MAX_WORKERS_LOST:
                 self._resume(replay)
             else:
-                replay.end(copy(crash.failure))
+                replay.end(_kills_workers())
         return crash
 
     def _go_down(self) -> None:
@@ -164,11 +169,16 @@ class SoloStation(Station):
     def __init__(self, device: Device, worker: WorkerSettings) -> None:
         super().__init__(device, worker)
         self._turn = asyncio.Lock()
+        self._lines: WeakValueDictionary[Pipeline, asyncio.Lock] = WeakValueDictionary()
         self._idle: asyncio.TimerHandle | None = None
 
     async def run(self, replay: Replay) -> Crash | None:
         """Returns once the replay has left this worker: with the crash, if that is why."""
-        async with self._turn:
+        # Pipelines take turns, so that one's backlog does not hold up another.
+        async with self._lines.setdefault(replay.pipeline, asyncio.Lock()), self._turn:
+            if replay.is_abandoned(self._settings):
+                replay.drop()
+                return None
             if self._idle:
                 self._idle.cancel()
             loop = asyncio.get_running_loop()
@@ -202,3 +212,7 @@ class SoloStation(Station):
         for replay in (crash.guilty, *crash.suspects, *crash.bystanders):
             if replay:
                 replay.leave_worker(crash)
+
+
+def _kills_workers() -> Failure:
+    return Failure(Code.WorkerLost, "the worker died each time it loaded the pipeline")

@@ -67,7 +67,7 @@ class _Call:
 
     def options(self, r: Replay) -> Options:
         self.form = r.form
-        return Options(r.mode, r.outputs, r.launches, r.session, r.if_version, self.fits)
+        return Options(r.mode, r.outputs, r.launches, r.session, r.if_version, self)
 
     def refuse(self, pipeline: Pipeline, error: Exception) -> None:
         failure = as_failure(error)
@@ -88,6 +88,9 @@ class _Call:
             limits.binary_reply.check(binary)
         self.text_size = text
         self.connection.hold(text + binary)
+
+    def has_left(self) -> bool:
+        return self.connection.hung_up
 
     def done(self, outcome: Outcome) -> None:
         connection, name = self.connection, self.route.name

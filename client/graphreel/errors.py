@@ -92,6 +92,7 @@ class KernelLaunch(ServerError):
     block: list[int] | None = None
     thread: list[int] | None = None
     field: str | None = None
+    stdout: str | None = None
 
 
 class OutOfMemory(ServerError):

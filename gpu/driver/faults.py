@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable
 from contextlib import suppress
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any
 
 from gpu.driver.calls import enqueue_call
@@ -47,6 +47,7 @@ class FaultyDriver:
         self._driver = driver
         self._take = take
         self._device_ranges: list[tuple[int, int]] = []
+        self._ranges_lock = Lock()  # One thread copies while another allocates and frees.
         self._capturing_thread: int | None = None
         self._capture_spoiled = False
 
@@ -61,12 +62,14 @@ class FaultyDriver:
     def alloc(self, size: int) -> int:
         self._maybe_fail("allocate", "cuMemAlloc")
         address = self._driver.alloc(size)
-        insort(self._device_ranges, (address, size))
+        with self._ranges_lock:
+            insort(self._device_ranges, (address, size))
         return address
 
     def free(self, address: int) -> None:
         self._driver.free(address)
-        del self._device_ranges[bisect_left(self._device_ranges, (address, 0))]
+        with self._ranges_lock:
+            del self._device_ranges[bisect_left(self._device_ranges, (address, 0))]
 
     def begin_capture(self, stream: int, graph: int) -> None:
         self._driver.begin_capture(stream, graph)
@@ -115,8 +118,9 @@ class FaultyDriver:
             raise _injected(status, call)
 
     def _is_allocated(self, address: int) -> bool:
-        after = bisect_right(self._device_ranges, (address + 1, 0))
-        return after > 0 and address < sum(self._device_ranges[after - 1])
+        with self._ranges_lock:
+            after = bisect_right(self._device_ranges, (address + 1, 0))
+            return after > 0 and address < sum(self._device_ranges[after - 1])
 
 
 def _injected(status: int, call: str) -> DriverError:

@@ -73,7 +73,10 @@ class EagerLane(Lane):
         try:
             self._driver.synchronize(self.stream)
         except DriverError as error:
-            raise translate(error, Code.StreamSync, faulted=Code.KernelLaunch, **where) from error
+            failure = translate(error, Code.StreamSync, faulted=Code.KernelLaunch, **where)
+            if failure.code is Code.KernelLaunch:
+                failure.members["stdout"] = self._driver.take_stdout()
+            raise failure from error
         for finding in self._driver.take_findings():
             found = {**finding._asdict(), "step": node.step}
             self._findings.setdefault((finding.code, node.step, finding.file, finding.line), found)

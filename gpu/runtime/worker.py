@@ -187,6 +187,7 @@ class _Worker:
         misused = self._workshop.memory.allocations.get(failure.members.pop("allocation", None))
         if misused:
             failure.members["field"] = misused.field
+            failure.detail = failure.detail.replace("of the tensor", f"of '{misused.field}'")
         self._send(Poisoned(failure))
         os._exit(1)
 

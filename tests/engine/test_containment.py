@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine import chaos
 from tests.engine.pipelines import ASSERT, ENDLESS, SINNER, SLOW, WILD, named
+from tests.engine.probes import queued
 from tests.harness import AXPY, eventually, problem
 
 
@@ -23,11 +24,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
-
-
-def queued(server):
-    lines = server.http.get("/metrics").text.splitlines()
-    return next(float(line.split()[1]) for line in lines if line.startswith("graphreel_queue"))
 
 
 def test_mixed_faults_under_traffic_hurt_nobody_else(serve):
@@ -54,6 +50,21 @@ def test_the_software_device_names_the_line_thread_and_tensor(server):
     assert (failure["line"], failure["field"]) == (3, "b")
     assert (failure["block"], failure["thread"]) == ([0, 0, 0], [0, 0, 0])
     assert "allocation" not in failure
+    assert "of 'b'" in failure["detail"]
+
+
+@pytest.mark.software
+def test_an_eager_fault_keeps_what_was_printed(server):
+    source = '__global__ void k(int* y) { printf("so far"); y[1ll << 34] = 1; }'
+    steps = [{"kernel": "k", "grid": 1, "block": 1, "args": ["y"]}]
+    name = server.submit({"source": source, "outputs": {"y": "int32"}, "steps": steps})
+    assert problem(server.post(name, mode="eager"), "KernelLaunch")["stdout"] == "so far"
+
+
+def test_a_worker_is_replaced_whatever_signal_ends_it(server):
+    name = server.submit(AXPY)
+    os.kill(eventually(lambda: server.device()["worker"]["pid"]), signal.SIGRTMIN + 3)
+    assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
 
 
 def test_an_endless_kernel_does_not_hold_up_others_while_it_runs(serve):

@@ -60,6 +60,13 @@ def test_a_device_with_no_worker_is_passed_over(serve):
     assert server.http.get("/readyz").status_code == 200
 
 
+def test_one_devices_idle_staging_makes_room_for_anothers(serve):
+    server = serve(*TWO, "--pinned-limit", "4KiB")
+    names = [server.submit({**AXPY, "device": index}) for index in (0, 1)]
+    for name in names * 2:
+        assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
+
+
 def test_a_replay_goes_to_the_device_that_has_room(serve):
     server = serve(*TWO, "--memory-limit", "4MiB")
     hog = server.submit(HOG)

@@ -35,7 +35,7 @@ def test_streams_keep_every_order_and_add_none_while_there_are_enough(block, str
 
 @given(st.lists(st.integers(-5, 40_000), max_size=60))
 def test_host_memory_hands_out_zeroed_regions_that_never_overlap(requests):
-    host, held = HostMemory(256 << 10), {}
+    host, held = HostMemory(256 << 10, patience=0), {}
     for turn, size in enumerate(requests, 1):
         if size < 0 and held:
             start = list(held)[size % len(held)]

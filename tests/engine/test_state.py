@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engine.pipelines import COUNTER, named
-from tests.harness import eventually, problem
+from tests.engine.probes import pinned
+from tests.harness import AXPY, eventually, problem
 
 BOTH = pytest.mark.parametrize("checkpoint", [True, False])
 
@@ -113,6 +114,16 @@ def test_a_replace_keeps_state_unless_its_declarations_change(server, checkpoint
     was_set = server.http.put(state(name), json={"state": {"count": [5, 0]}})
     assert was_set.json()["state_version"] > 2
     assert step(server, name) == 7
+
+
+def test_state_that_a_replace_took_away_is_freed_and_does_not_come_back(serve):
+    server = serve()
+    name = server.submit(named(COUNTER, "interlude"))
+    assert step(server, name) == 1
+    server.http.put(f"/v1/pipelines/{name}", json=AXPY).raise_for_status()
+    eventually(lambda: not pinned(server), timeout=10)
+    server.http.put(f"/v1/pipelines/{name}", json=COUNTER).raise_for_status()
+    problem(server.post(name), "StateLost")
 
 
 def test_a_deleted_pipeline_takes_its_state_along(server):
