@@ -15,12 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
+from app import VERSION
 from app.engine.pipeline import unknown_name
 from app.forward import Forwarder
 from app.http.openapi import describe
 from app.http.problems import not_allowed
 from app.http.routes import blobs, failures, inference, pipelines, state, system
-from app.http.routes.common import VERSION
 from app.service import Service
 from app.wire.helper import Helper
 from gpu.errors import Code, Failure

@@ -14,7 +14,6 @@ from app.wire.documents import read_document, write_document
 from app.wire.helper import LARGE_JSON
 from gpu.pipeline.schema import PIPELINE_NAME
 
-VERSION = "0.1.0"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 Name = Annotated[str, Path(json_schema_extra={"pattern": f"^{PIPELINE_NAME}$"})]

@@ -9,8 +9,8 @@ import msgspec
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 
+from app import VERSION as SERVER_VERSION
 from app.engine.pipeline import Pipeline
-from app.http.routes import common
 from app.http.routes.common import Name, json_reply
 from app.http.routes.system import readiness
 from app.service import Service
@@ -29,7 +29,7 @@ def add_routes(app: FastAPI, service: Service, ready: Callable[[], bool]) -> Non
 
     @app.get("/v2", **tagged)
     async def server_metadata() -> Response:
-        return json_reply({"name": _PLATFORM, "version": common.VERSION, "extensions": _EXTENSIONS})
+        return json_reply({"name": _PLATFORM, "version": SERVER_VERSION, "extensions": _EXTENSIONS})
 
     @app.get("/v2/health/live", **tagged)
     async def server_live() -> Response:
