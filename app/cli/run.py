@@ -9,6 +9,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from app.cli.diagnostics import report
 from app.cli.inputs import add_input_flag, as_declared, read_inputs
@@ -84,5 +85,5 @@ def _save(result: Result, folder: Path) -> bytes:
     except OSError as error:
         detail = f"could not write to {folder}: {error.strerror or error}"
         raise Failure(Code.Io, detail, hint="Give --output a folder that you can write.") from error
-    reply = json.loads(reply_json(result._replace(outputs={})))
+    reply = json.loads(reply_json(replace(result, outputs={})))
     return write_document(reply | {"outputs": paths})

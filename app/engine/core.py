@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from app.blobs import Blobs
 from app.engine.device import Device
 from app.engine.host_memory import HostMemory
@@ -123,7 +125,7 @@ class Engine:
                 return
             if isinstance(outcome, Result):
                 outputs = {name: view.copy() for name, view in outcome.outputs.items()}
-                future.set_result(outcome._replace(outputs=outputs))
+                future.set_result(replace(outcome, outputs=outputs))
             else:
                 future.set_exception(outcome)
 

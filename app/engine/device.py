@@ -20,7 +20,7 @@ from app.engine.host_memory import HostMemory
 from app.engine.link import Crash
 from app.engine.pipeline import Pipeline, Shape
 from app.engine.processes import Nursery
-from app.engine.replay import Replay
+from app.engine.replay import Options, Replay
 from app.engine.station import MAX_WORKERS_LOST, SoloStation, Station
 from app.engine.tasks import spawn
 from app.settings import Settings
@@ -181,7 +181,7 @@ class Device:
 class _Rehearsal(Replay):
     def __init__(self, replay: Replay) -> None:
         shape = replay.pipeline.intern(replace(replay.shape, eager=True))
-        options = replay.options._replace(mode="eager", outputs=None)
+        options = Options("eager", launches=replay.options.launches)
         super().__init__(shape, replay.arrays, replay.scalars, options, lambda outcome: None)
         self.devices = ()
         if replay.move is not STATELESS:

@@ -14,6 +14,7 @@ from gpu.runtime.messages import START, STATELESS, Site
 _MOST_LANES = 32
 _POOL_BYTES = 64 << 20
 _POOL_NODES = 4096
+_LARGE = 64 << 10
 
 _numbers = itertools.count(1)
 
@@ -50,4 +51,5 @@ class Lane:
             if name in layout.inputs
         ]
         self.outputs = {name: host.array_at(staging, at) for name, at in layout.outputs.items()}
+        self.is_large = layout.size > _LARGE
         self.plain_record = START.pack(self.number, 1, *STATELESS)

@@ -55,7 +55,7 @@ class Link(asyncio.Protocol):
         self._device = device
         self._settings = settings
         self._loop = asyncio.get_running_loop()
-        self._unread = b""
+        self._unread = self._outbox = b""
         self._crash: Crash | None = None
         self._answers: deque[asyncio.Future[Any]] = deque()
         self._replay_timer: asyncio.TimerHandle | None = None
@@ -74,13 +74,24 @@ class Link(asyncio.Protocol):
             staged[...] = array
         launches = replay.options.launches
         if launches == 1 and replay.move is STATELESS:
-            self._records.write(lane.plain_record)
+            record = lane.plain_record
         else:
-            self._records.write(START.pack(lane.number, launches, *replay.move))
+            record = START.pack(lane.number, launches, *replay.move)
+        if not self.running or lane.is_large:
+            self._records.write(record)
+        else:  # A write costs more than a small replay, so those of one turn of the loop share it.
+            if not self._outbox:
+                self._loop.call_soon(self._flush)
+            self._outbox += record
         replay.launched = perf_counter_ns()
         self.running[lane.number] = lane, replay
         if self._replay_timer is None:
             self._watch_oldest()
+
+    def _flush(self) -> None:
+        outbox, self._outbox = self._outbox, b""
+        if not self.doomed:
+            self._records.write(outbox)
 
     def data_received(self, data: bytes) -> None:
         if self._unread or len(data) % FINISHED.size:

@@ -7,8 +7,9 @@ import logging
 import struct
 from collections.abc import Callable, Mapping
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from gpu.errors import Code, Failure
@@ -32,7 +33,7 @@ class Caller(Protocol):
     def has_left(self) -> bool: ...
 
 
-class Options(NamedTuple):
+class Options(Struct, frozen=True, gc=False):
     mode: str = "graph"
     outputs: tuple[str, ...] | None = None
     launches: int = 1
@@ -41,7 +42,7 @@ class Options(NamedTuple):
     caller: Caller | None = None
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True, gc=False):
     outputs: Arrays
     """Views of a lane's staging, valid only until the callback returns."""
     device: str

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from copy import copy
 from functools import partial
 
+from msgspec.structs import replace
+
 from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, unknown_name
 from app.engine.replay import Arrays, Outcome, Replay, Result
@@ -191,7 +193,7 @@ def _conclude(claim: Claim, session: Session, replay: Replay, outcome: Outcome) 
         if claim.held():
             if advances:
                 session.commit(replay)
-            return outcome._replace(state_version=session.version)
+            return replace(outcome, state_version=session.version)
         detail = "this replica's lease on the state ran out; the state did not advance"
         outcome = Failure(Code.WorkerLost, detail, hint="Try again.")
     if isinstance(outcome, Failure) and advances and not replay.pipeline.program.checkpoint:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from app.engine.core import Engine
 from app.engine.pipeline import Pipeline
 from app.engine.replay import Options, Outcome, Result
@@ -103,7 +105,7 @@ class _Call:
         try:
             if self.text_size > LARGE_JSON:
                 copies = {output: array.copy() for output, array in outcome.outputs.items()}
-                connection.run(self.reply_slowly(outcome._replace(outputs=copies)), name)
+                connection.run(self.reply_slowly(replace(outcome, outputs=copies)), name)
                 return
             form = self.form
             texts = {}

@@ -89,7 +89,7 @@ class _Worker:
         arrivals = select.poll()
         arrivals.register(records, select.POLLIN)
         unread = b""
-        last_active = 0
+        last_active = whole = 0
         while True:
             if arrivals.poll(0):
                 received = records.recv(1 << 16)
@@ -105,7 +105,8 @@ class _Worker:
                 records.sendall(finished)
                 last_active = perf_counter_ns()
             quiet = perf_counter_ns() - last_active
-            if quiet < _SPIN_NS:
+            # Records in batches mean a busy server, which has more use for the core than we do.
+            if quiet < _SPIN_NS and (self._running or whole <= START.size):
                 os.sched_yield()
             elif self._running:
                 # A nap of a sixteenth of the wait so far adds at most that share to a replay.
