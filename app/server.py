@@ -9,7 +9,6 @@ import re
 import resource
 import signal
 import socket
-import sys
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from app.service import Service, open_service
 from app.settings import Settings
 from app.wire.helper import Helper
 from gpu.errors import Failure
+from gpu.pauses import shorten_pauses
 from gpu.pipeline.schema import PIPELINE_NAME
 
 
@@ -82,8 +82,7 @@ async def _load(service: Service, path: Path) -> Pipeline:
 
 def _tune_process() -> None:
     heap.keep_large_blocks()
-    gc.set_threshold(50_000)  # Replays leave no cycles, and a large build makes many objects.
-    sys.setswitchinterval(0.0002)  # Builds run in threads, and the loop must not wait on them.
+    shorten_pauses()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

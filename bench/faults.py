@@ -1,4 +1,4 @@
-"""Mixed faults under traffic, and cycles of submit, replay and delete."""
+"""Mixed faults under traffic, cycles of submit, replay and delete, and failing requests."""
 
 import argparse
 import os
@@ -6,11 +6,14 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from bench.measure import in_seconds, print_table
 from gpu.errors import in_bytes
 from tests.engine import chaos
-from tests.engine.pipelines import COUNTER, SINNER
-from tests.harness import AXPY, Server
+from tests.engine.pipelines import COUNTER, SINNER, WILD, named
+from tests.harness import AXPY, Server, problem
 
 TIMEOUT = 0.5
 
@@ -47,6 +50,26 @@ def cycles(folder, count):
     print_table("Submit, replay, delete", [*header, "Resident: server", "worker"], rows)
 
 
+def failing_requests(folder, count=30, size=16 << 20):
+    """What a failure leaves behind must not keep the request's body."""
+    tensors = {"x": np.ones(1, np.int32), "sin": np.array([WILD], np.int32)}
+    faulting = safetensors.numpy.save(tensors | {"ballast": np.zeros(size, np.uint8)})
+    document = named(SINNER, "big", inputs=SINNER["inputs"] | {"ballast": "uint8[n]"})
+    requests = {
+        "GraphLaunch": ("/big/replay", faulting, "application/x-safetensors"),
+        "Validation": ("", b'{"source": "' + b"x" * size, "application/json"),
+    }
+    with Server(folder) as server:
+        server.submit(document)
+        rows = [("none", holdings(server)[-2])]
+        for code, (path, body, form) in requests.items():
+            for _ in range(count):
+                url, headers = f"/v1/pipelines{path}", {"Content-Type": form}
+                problem(server.http.post(url, content=body, headers=headers), code)
+            rows.append((f"{count} of {code}", holdings(server)[-2]))
+    print_table(f"Failing requests of {in_bytes(size)}", ["After", "Resident: server"], rows)
+
+
 def holdings(server):
     device = server.device()
     pids = server.process.pid, device["worker"]["pid"]
@@ -67,3 +90,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         faults(Path(scratch, "faults"), arguments.faults)
         cycles(Path(scratch, "cycles"), arguments.cycles)
+        failing_requests(Path(scratch, "failing"))

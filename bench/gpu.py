@@ -45,6 +45,7 @@ Document = dict[str, Any]
 SMALL = 1024
 BLOCK = 256
 SECONDS_A_READING = 0.1
+SECONDS_TO_WARM = 0.5
 SOURCE = """
 extern "C" __global__ void step(const float* x, float* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -242,6 +243,9 @@ def race(
         y[...] = np.nan
         run()
         np.testing.assert_allclose(y, reference(x), rtol=1e-4, atol=1e-4, err_msg=name)
+        warm_until = time.monotonic() + SECONDS_TO_WARM
+        while time.monotonic() < warm_until:
+            run()
         timers[name] = timed(run, calls=1 + int(SECONDS_A_READING / timed(run, calls=3)()))
     return compare(timers)
 

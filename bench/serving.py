@@ -172,16 +172,20 @@ class Bench:
         request = native_request(self.server.url, OURS, GOAL_ROWS[0])
         load = partial(run_load, request, 1, 2 * self.seconds)
 
-        def while_submitting() -> Reading:
+        def while_submitting(steps: int) -> Reading:
             with ThreadPoolExecutor(1) as thread:
                 reading = thread.submit(load)
                 while not reading.done():
                     source = AXPY["source"].replace("+ 1", f"+ {uuid.uuid4().int % 10**7}")
-                    name = self.server.submit({**AXPY, "source": source, "warm": [{"n": 16}]})
+                    changes = {"source": source, "steps": AXPY["steps"] * steps}
+                    name = self.server.submit({**AXPY, **changes, "warm": [{"n": 16}]})
                     self.server.http.delete(f"/v1/pipelines/{name}")
                 return reading.result()
 
-        cases = {"Alone": load, "While others compile and capture, without pause": while_submitting}
+        cases = {"Alone": load} | {
+            f"Beside submits of {steps:,}-step pipelines": partial(while_submitting, steps)
+            for steps in (1, 10_000)
+        }
         table = []
         for case, readings in take_turns(cases, self.rounds).items():
             _, p99, longest = map(Samples, zip(*readings, strict=True))

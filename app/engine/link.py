@@ -214,6 +214,12 @@ class Link(asyncio.Protocol):
         died = Failure(Code.WorkerLost, f"the worker {how}")
         return self._crash or Crash(died, suspects=self._in_flight())
 
+    def close(self) -> None:
+        """After `serve`. The cycle through the callbacks would keep the requests' bodies."""
+        self.running.clear()
+        self._crash = None
+        self.on_free = self.on_doomed = self.on_tick = lambda *_: None
+
     def _hear(self, message: object) -> None:
         match message:
             case messages.Answer(value, used, _) if self._answers:

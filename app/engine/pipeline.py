@@ -156,6 +156,8 @@ class Pipeline:
 
         structural = tuple([scalars[at] for at in self._structural]) if self._structural else ()
         plain = options.mode == "graph" and options.outputs is None and options.launches == 1
+        if options.if_version is not None and not self.program.state:
+            raise misfit("if_version", "left out, since the pipeline has no state", "given")
         buffers = () if plain else self._check_options(options)
         signature = tuple(shapes), structural, buffers, options.mode != "graph"
         if (shape := self._known.get(signature)) is None:

@@ -112,10 +112,10 @@ class Station:
         pause = 0.0
         while not self._stopping:
             born = time.monotonic()
-            crash = await self._live()
+            reason = await self._live()
             # A client's faulty kernel is no reason to keep the other clients waiting.
-            unexplained = crash is None or crash.failure.code is Code.WorkerLost
-            if crash is None or (unexplained and time.monotonic() - born < _SHORT_LIFE):
+            unexplained = reason in (None, Code.WorkerLost)
+            if reason is None or (unexplained and time.monotonic() - born < _SHORT_LIFE):
                 pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
             else:
                 pause = 0
@@ -124,8 +124,8 @@ class Station:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), pause)
 
-    async def _live(self) -> Crash | None:
-        """One worker, from its start to its end. None if it did not start."""
+    async def _live(self) -> Code | None:
+        """One worker, from its start to its end. Returns why it ended; None if it never started."""
         device, info = self._device, self._worker.device
         try:
             link = Link(await device.nursery.start(self._worker), info.kind, self._settings)
@@ -145,13 +145,14 @@ class Station:
 
         crash = await link.serve()
         waiting = await cache.abandon()
+        link.close()
         self._recover(crash)
         for replay in waiting:
             if replay.workers_lost < MAX_WORKERS_LOST:
                 self._resume(replay)
             else:
                 replay.end(_kills_workers())
-        return crash
+        return crash.failure.code
 
     def _go_down(self) -> None:
         self.cache = None

@@ -259,7 +259,6 @@ class Connection(asyncio.BufferedProtocol):
             failure.pipeline = pipeline
         headers, body = report(self._listener.failures, failure, getattr(self.head, "path", ""))
         self.respond(failure.status, headers, [body])
-        error.__traceback__ = None  # Its frames hold the body, and a cycle would keep them.
 
     def respond(self, status: int, headers: bytes, parts: list[Bytes]) -> None:
         """Sends a whole reply. No part is looked at again once this returns."""

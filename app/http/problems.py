@@ -29,9 +29,17 @@ def as_failure(error: Exception) -> Failure:
     return failure
 
 
+def _forget_frames(error: BaseException | None) -> None:
+    """They hold the request's body, and a cycle through any of them would keep it."""
+    while error:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
+
+
 def report(log: FailureLog, failure: Failure, path: str) -> tuple[bytes, bytes]:
     """Records the failure, and returns the header lines and the body of its reply."""
     log.record(failure)
+    _forget_frames(failure)
     headers = _HEADERS.get(failure.code, b"")
     if failure.code is Code.MethodNotAllowed:
         headers += b"allow: %b\r\n" % ", ".join(failure.members.pop("allow")).encode()

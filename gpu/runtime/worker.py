@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import select
 import socket
-import sys
 import threading
 import traceback
 from time import perf_counter_ns
@@ -17,6 +15,7 @@ from gpu.driver.devices import open_device
 from gpu.driver.faults import FaultyDriver
 from gpu.driver.interface import Driver, DriverError
 from gpu.errors import Code, Failure
+from gpu.pauses import shorten_pauses
 from gpu.runtime.arena import Arena
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.lane import GraphLane
@@ -38,16 +37,13 @@ from gpu.runtime.workshop import Workshop
 _SPIN_NS = 200_000
 """How long to poll before sleeping. Waking a process costs more than a small replay."""
 _LONGEST_NAP = 0.002
-_GIL_TURN = 0.0002
-"""How long the building thread may keep the replaying one waiting."""
 
 
 def serve(
     settings: WorkerSettings, arena: Arena, control: socket.socket, records: socket.socket
 ) -> None:
     """Runs until the server hangs up or kills us."""
-    sys.setswitchinterval(_GIL_TURN)
-    gc.set_threshold(50_000)  # A large plan is many objects and no cycles.
+    shorten_pauses()
     try:
         with failing_as(Code.DeviceInit):
             driver = open_device(

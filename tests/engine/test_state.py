@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine.pipelines import COUNTER, named
 from tests.engine.probes import pinned
-from tests.harness import AXPY, eventually, problem
+from tests.harness import AXPY, AXPY, eventually, problem
 
 BOTH = pytest.mark.parametrize("checkpoint", [True, False])
 
@@ -56,6 +56,8 @@ def test_a_retry_with_if_version_cannot_step_twice(server):
     assert problem(server.post(name, if_version=0), "Conflict")["state_version"] == 1
     problem(server.http.delete(state(name), params={"if_version": 0}), "Conflict")
     assert step(server, name, if_version=1) == 2
+    stateless = server.post(server.submit(AXPY), {"x": [1]}, if_version=0)
+    assert problem(stateless, "InvalidParameter")["field"] == "if_version"
 
 
 @BOTH
