@@ -218,7 +218,7 @@ class Link(asyncio.Protocol):
         """After `serve`. The cycle through the callbacks would keep the requests' bodies."""
         self.running.clear()
         self._crash = None
-        self.on_free = self.on_doomed = self.on_tick = lambda *_: None
+        del self.on_free, self.on_tick
 
     def _hear(self, message: object) -> None:
         match message:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine.pipelines import COUNTER, named
 from tests.engine.probes import pinned
-from tests.harness import AXPY, AXPY, eventually, problem
+from tests.harness import AXPY, eventually, problem
 
 BOTH = pytest.mark.parametrize("checkpoint", [True, False])
 
