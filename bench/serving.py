@@ -159,7 +159,7 @@ class Bench:
                     row,
                     rate[OURS].show(),
                     f"{rate[peer].show()} ({peer})",
-                    f"{rate[OURS].median / rate[peer].median:.1f}x",
+                    f"{rate[OURS].median / rate[peer].median:.2f}x",
                     p99[OURS].show(in_seconds),
                     p99[peer].show(in_seconds),
                     *([rate[NATIVE].show()] if native else []),
@@ -286,7 +286,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rows", nargs="+", type=int, choices=range(8), default=range(8))
     parser.add_argument("--seconds", type=int, default=1, help="of each reading")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     chosen = parser.parse_args()
 
     triton.install()

@@ -21,6 +21,8 @@ from gpu.runtime import messages
 from gpu.runtime.messages import FINISHED, START, STATELESS, Site
 
 _LOCATE_SECONDS = 1
+_FULL_OUTBOX = 12 * START.size
+"""Past this the worker would sit idle for longer than the write takes."""
 
 
 class WorkerGone(Exception):
@@ -83,6 +85,8 @@ class Link(asyncio.Protocol):
             if not self._outbox:
                 self._loop.call_soon(self._flush)
             self._outbox += record
+            if len(self._outbox) >= _FULL_OUTBOX:
+                self._flush()
         replay.launched = perf_counter_ns()
         self.running[lane.number] = lane, replay
         if self._replay_timer is None:
@@ -90,7 +94,7 @@ class Link(asyncio.Protocol):
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, b""
-        if not self.doomed:
+        if outbox and not self.doomed:
             self._records.write(outbox)
 
     def data_received(self, data: bytes) -> None:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -119,10 +120,8 @@ class Pipeline:
             for name, declared in program.inputs.items()
             if declared.shape is not None
         ]
-        self._scalar_names = frozenset(program.scalars)
         self._pack = struct.Struct(program.scalar_format).pack
         self._structural = [program.scalars.index(name) for name in program.structural]
-        self._default_scalars: tuple[int | float, ...] | None = None
         self._shapes: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
         self._known: dict[Signature, Shape] = {}
         self._strikes: deque[float] = deque(maxlen=_STRIKES)
@@ -145,21 +144,14 @@ class Pipeline:
             arrays.append(array)
             shapes.append(array.shape)
 
-        if given < len(inputs):
-            self._check_names(inputs)
-            named = {name: inputs[name] for name in self._scalar_names if name in inputs}
-            scalars = self.program.check_scalars(named)
-        else:
-            if self._default_scalars is None:
-                self._default_scalars = self.program.check_scalars({})
-            scalars = self._default_scalars
-
-        structural = tuple([scalars[at] for at in self._structural]) if self._structural else ()
-        plain = options.mode == "graph" and options.outputs is None and options.launches == 1
+        scalars, structural = self._scalars(inputs) if given < len(inputs) else self._defaults
         if options.if_version is not None and not self.program.state:
             raise misfit("if_version", "left out, since the pipeline has no state", "given")
-        buffers = () if plain else self._check_options(options)
-        signature = tuple(shapes), structural, buffers, options.mode != "graph"
+        if options.mode == "graph" and options.outputs is None and options.launches == 1:
+            signature: Signature = tuple(shapes), structural, (), False
+        else:
+            buffers = self._check_options(options)
+            signature = tuple(shapes), structural, buffers, options.mode != "graph"
         if (shape := self._known.get(signature)) is None:
             if self.program.slow_layout:
                 raise UnknownShape(signature)
@@ -168,7 +160,17 @@ class Pipeline:
             outputs = shape.layout.outputs
             wanted = options.outputs
             caller.fits(outputs if wanted is None else {name: outputs[name] for name in wanted})
-        return Replay(shape, arrays, self._pack(*scalars), options, done)
+        return Replay(shape, arrays, scalars, options, done)
+
+    def _scalars(self, inputs: Mapping[str, Any]) -> tuple[bytes, tuple[int | float, ...]]:
+        """All of them packed for the staging, and the structural ones."""
+        self._check_names(inputs)
+        scalars = self.program.check_scalars(inputs)
+        return self._pack(*scalars), tuple([scalars[at] for at in self._structural])
+
+    @cached_property
+    def _defaults(self) -> tuple[bytes, tuple[int | float, ...]]:
+        return self._scalars({})
 
     def measure(self, signature: Signature) -> Shape:
         """Safe in any thread."""
