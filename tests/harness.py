@@ -12,6 +12,8 @@ import httpx
 
 ROOT = Path(__file__).parent.parent
 DEVICE = os.environ.get("GRAPHREEL_TEST_DEVICE", "software")
+IMPORT_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+"""For a command that runs in another folder. The libraries may be on the caller's path too."""
 
 AXPY = {
     "source": """
@@ -69,7 +71,10 @@ class Server:
         self.port = httpx.URL(self.url).port
         token = self.env.get("GRAPHREEL_TOKEN")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=90, verify=False)
+        # A bounded pool can close a spare connection just as another thread takes it.
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=90, verify=False, limits=httpx.Limits()
+        )
         return self
 
     def _announced(self):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import AXPY, ROOT, eventually, problem
+from tests.harness import AXPY, IMPORT_PATH, eventually, problem
 
 pytestmark = pytest.mark.host
 
@@ -11,7 +11,7 @@ def test_a_bug_is_an_internal_failure_whose_traceback_stays_in_the_log(serve, tm
     (tmp_path / "sitecustomize.py").write_text(
         "import app.wire.dot\napp.wire.dot.to_dot = lambda *_: 1 / 0\n"
     )
-    server = serve(env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    server = serve(env={"PYTHONPATH": f"{tmp_path}:{IMPORT_PATH}"})
     name = server.submit(AXPY)
     response = server.http.get(f"/v1/pipelines/{name}/graph?n=1&format=dot")
     failure_id = problem(response, "Internal")["failure_id"]

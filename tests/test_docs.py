@@ -20,7 +20,7 @@ import pytest
 
 import graphreel
 from app.pipeline_file import read_values
-from tests.harness import DEVICE, ROOT, Server
+from tests.harness import DEVICE, IMPORT_PATH, ROOT, Server
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
@@ -32,7 +32,8 @@ RUNNABLE = re.compile(r"curl |graphreel (run|check|devices)\b")
 PRELUDE = f"""
 set -o pipefail
 curl() {{ command curl --silent --show-error --fail-with-body --noproxy '*' --max-time 60 "$@"; }}
-graphreel() {{ PYTHONPATH='{ROOT}' GRAPHREEL_DEVICE={DEVICE} '{sys.executable}' -m app "$@"; }}
+export PYTHONPATH='{IMPORT_PATH}' GRAPHREEL_DEVICE={DEVICE}
+graphreel() {{ '{sys.executable}' -m app "$@"; }}
 """
 
 

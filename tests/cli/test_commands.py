@@ -16,7 +16,7 @@ from app.cli.flags import FLAGS, default_of, flag_of
 from app.cli.inputs import read_inputs
 from app.settings import Settings
 from gpu.errors import Failure
-from tests.harness import AXPY, DEVICE, ROOT, eventually
+from tests.harness import AXPY, DEVICE, IMPORT_PATH, ROOT, eventually
 
 REVERSE = """\
 source: |
@@ -42,7 +42,7 @@ steps:
 def start(*words, **env):
     return subprocess.Popen(
         [sys.executable, "-m", "app", *words],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "GRAPHREEL_DEVICE": DEVICE} | env,
+        env=os.environ | {"PYTHONPATH": IMPORT_PATH, "GRAPHREEL_DEVICE": DEVICE} | env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
