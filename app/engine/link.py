@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter_ns
 from typing import Any
@@ -14,13 +13,13 @@ from typing import Any
 from app.engine.lanes import Lane
 from app.engine.processes import Started, read_message
 from app.engine.replay import Replay
-from app.engine.tasks import spawn
 from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.runtime import messages
 from gpu.runtime.messages import FINISHED, START, STATELESS, Site
 
 _LOCATE_SECONDS = 1
+_LONG_REPLAY_NS = 1_000_000_000
 _FULL_OUTBOX = 12 * START.size
 """Past this the worker would sit idle for longer than the write takes."""
 
@@ -135,14 +134,11 @@ class Link(asyncio.Protocol):
         others = [replay for _, replay in self.running.values() if replay is not oldest]
         self._crash = Crash(failure, guilty=oldest, bystanders=others)
         self._stop_launching()
-        spawn(self._locate_and_kill(lane, failure))
-
-    async def _locate_and_kill(self, lane: Lane, failure: Failure) -> None:
         if lane.pool.shape.eager:
-            with suppress(TimeoutError, WorkerGone):
-                where = self._send(messages.Locate(lane.number))
-                _name_site(failure, await asyncio.wait_for(where, _LOCATE_SECONDS))
-        self.process.kill()
+            self._write(messages.Locate(lane.number))
+            self._loop.call_later(_LOCATE_SECONDS, self.process.kill)
+        else:
+            self.process.kill()
 
     # Commands
 
@@ -150,15 +146,15 @@ class Link(asyncio.Protocol):
         if self.doomed:
             await asyncio.shield(self.process.end)
             raise WorkerGone
-        return await self._send(command)
-
-    def _send(self, command: messages.Command) -> asyncio.Future[Any]:
-        if not self._started.writer.is_closing():
-            self._started.writer.write(messages.frame(command))
+        self._write(command)
         self._answers.append(self._loop.create_future())
         if len(self._answers) == 1:
             self._watch_command()
-        return self._answers[-1]
+        return await self._answers[-1]
+
+    def _write(self, message: messages.Command | messages.Locate) -> None:
+        if not self._started.writer.is_closing():
+            self._started.writer.write(messages.frame(message))
 
     def _watch_command(self) -> None:
         if self._command_timer:
@@ -169,8 +165,9 @@ class Link(asyncio.Protocol):
             )
 
     def _command_overdue(self, began: int) -> None:
-        if any(replay.launched < began for replay in self._in_flight()):
-            # Freeing memory may wait for running kernels, which have a deadline of their own.
+        long_ago = max(began, perf_counter_ns() - _LONG_REPLAY_NS)
+        if any(replay.launched < long_ago for replay in self._in_flight()):
+            # Loading and freeing wait for long replays, which have a deadline of their own.
             self._watch_command()
             return
         limit = self._settings.compile_timeout
@@ -238,6 +235,9 @@ class Link(asyncio.Protocol):
                 checked = findings if replay.options.mode == "check" else None
                 replay.succeed(lane.outputs, self._device, run_ns, stdout, checked)
                 self.on_free(lane)
+            case messages.Located(site) if self._crash:
+                _name_site(self._crash.failure, site)
+                self.process.kill()
             case messages.Poisoned(failure) if not self._crash:
                 self._end(self._attribute(failure))
 

@@ -36,6 +36,8 @@ class DeviceInfo:
     memory: int
     arch: int = 90
     limits: LaunchLimits = field(default_factory=LaunchLimits)
+    small_copy: int = 0
+    """Up to this many elements, a kernel copies or fills sooner than a node of that kind does."""
 
 
 class DriverError(Exception):
@@ -99,7 +101,8 @@ class Driver(Protocol):
     """One context on one device.
 
     Two threads share it: one builds and frees while the other launches and polls. They never
-    use the same stream, graph or exec at once.
+    use the same stream, graph or exec at once. `free`, `unpin`, `load_module`, `unload_module`
+    and `function` wait for all running work, and may keep the other thread from launching.
     """
 
     info: DeviceInfo

@@ -40,6 +40,10 @@ class Binding:
         args = tuple(map(self._argument, op.args))
         return Kernel(self.resident.function(op), op.grid, op.block, op.shared, args, op.read_only)
 
+    def node_work(self, op: Launch | Copy | Fill) -> Work:
+        """The same, in the form that is quickest in a graph."""
+        return self.resident.movers.quickest(self.work(op))
+
     def _argument(self, argument: bytes | Address | Condition) -> bytes:
         if isinstance(argument, bytes):
             return argument

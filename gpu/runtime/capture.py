@@ -100,7 +100,7 @@ class _Capturer:
                 added = self._add(self._graph.handle, driver.capture_tail(stream), node)
                 driver.set_capture_tail(stream, [added])
             else:
-                driver.enqueue(stream, self._binding.work(node.op))
+                driver.enqueue(stream, self._binding.node_work(node.op))
                 self._graph.nodes += driver.capture_tail(stream)
             if index in self._events:
                 driver.record_event(self._events[index], stream)
@@ -111,7 +111,8 @@ class _Capturer:
         """Bodies are built with node calls: a body's failed capture can crash the driver."""
         op = node.op
         if not isinstance(op, Conditional):
-            self._graph.nodes.append(self._driver.add_node(graph, after, self._binding.work(op)))
+            work = self._binding.node_work(op)
+            self._graph.nodes.append(self._driver.add_node(graph, after, work))
             return self._graph.nodes[-1]
         condition = self._binding.conditions[op.condition]
         added, bodies = self._driver.add_conditional(

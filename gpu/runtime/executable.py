@@ -21,15 +21,18 @@ def _topology(block: Block) -> object:
 
 
 def _caption(node: Node) -> dict[str, str]:
+    """A copy or a fill keeps its kind where a kernel does it, so a graph looks alike anywhere."""
     match node.op:
         case Launch(kernel=kernel):
             return {"kernel": kernel}
         case Copy(target, Address(Home.STAGING)):
-            return {"tensor": target.name, "direction": "upload"}
+            return {"kind": "memcpy", "tensor": target.name, "direction": "upload"}
         case Copy(Address(Home.STAGING), source):
-            return {"tensor": source.name, "direction": "download"}
-        case Copy(target) | Fill(target):
-            return {"tensor": target.name}
+            return {"kind": "memcpy", "tensor": source.name, "direction": "download"}
+        case Copy(target):
+            return {"kind": "memcpy", "tensor": target.name}
+        case Fill(target):
+            return {"kind": "memset", "tensor": target.name}
     return {}
 
 
@@ -87,7 +90,7 @@ class Executable:
                     raise DriverError(Status.GRAPH_EXEC_UPDATE_FAILURE, "cuGraphExecUpdate")
 
     def describe(self) -> dict[str, Any]:
-        """Kinds and edges are read back from the driver; the plan gives only the names."""
+        """Nodes and edges are read back from the driver; the plan gives only the captions."""
         graph = self._graph
         ids = {handle: index for index, handle in enumerate(graph.nodes)}
         owners = {graph.handle: None} | {

@@ -41,8 +41,8 @@ class Lane:
             addresses = resident.addresses.copy()
             for name, size in self.plan.tensors.items():
                 addresses[Home.LANE, name] = resident.memory.allocate(name, size, self._undo)
-            addresses[Home.STAGING, ""] = host = resident.arena.address + staging
-            resident.memory.pin("staging", host, layout.size)
+            self._host = host = resident.arena.address + staging
+            addresses[Home.STAGING, ""] = resident.memory.pin("staging", host, layout.size)
             self._undo.callback(resident.memory.unpin, host)
             with failing_as(Code.StreamCreate):
                 self.stream = driver.create_stream()
@@ -65,9 +65,8 @@ class Lane:
             if size:
                 address = self._binding.addresses[Home.LANE, name]
                 self._driver.enqueue(self.stream, Memset(address, _JUNK, 1, size))
-        staging = self._binding.addresses[Home.STAGING, ""]
         for region in self.layout.outputs.values():
-            ctypes.memset(staging + region.offset, _JUNK, region.size)
+            ctypes.memset(self._host + region.offset, _JUNK, region.size)
 
     def _requested_values(self) -> Values:
         program = self.resident.program
@@ -165,7 +164,7 @@ class GraphLane(Lane):
             if scalars[where] != self._patched[where]:
                 stale.update(self._users[name])
         changes = {
-            index: self._binding.work(rebind(values))
+            index: self._binding.node_work(rebind(values))
             for index in sorted(stale)
             if (rebind := self.executable.nodes[index].rebind)
         }

@@ -71,7 +71,7 @@ class DeviceMemory:
         self.limit = min(limit or free, free - free // 16)
         self.used = 0
         self.allocations: dict[int, Allocation] = {}
-        self._pinned: set[int] = set()
+        self._pinned: dict[int, int] = {}
         self._blob_tensors: dict[Contents, int] = {}
         self._users: Counter[Contents] = Counter()
 
@@ -96,16 +96,15 @@ class DeviceMemory:
             self._fill(field, self._blob_tensors[contents], contents)
         return self._blob_tensors[contents]
 
-    def pin(self, field: str, address: int, size: int) -> None:
-        """Host memory, from a page's start. It may be pinned already."""
+    def pin(self, field: str, address: int, size: int) -> int:
+        """Host memory, from a page's start and maybe pinned already. Returns its device address."""
         if address not in self._pinned:
             with failing_as(Code.MemoryAllocation, field=field):
-                self._driver.pin(address, whole_pages(size))
-            self._pinned.add(address)
+                self._pinned[address] = self._driver.pin(address, whole_pages(size))
+        return self._pinned[address]
 
     def unpin(self, address: int) -> None:
-        if address in self._pinned:
-            self._pinned.remove(address)
+        if self._pinned.pop(address, None):
             self._driver.unpin(address)
 
     def copy(self, work: Memcpy) -> None:

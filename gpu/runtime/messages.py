@@ -117,23 +117,16 @@ class UnpinSlots:
     slots: tuple[int, ...]
 
 
+Command = (
+    LoadProgram | UnloadProgram | OpenLane | CloseLane | DescribeGraph | SaveState | UnpinSlots
+)
+
+
 @dataclass(frozen=True)
 class Locate:
-    """Asks what a lane is running."""
+    """Asks what a lane is running. It skips the commands, which may be waiting for that lane."""
 
     lane: int
-
-
-Command = (
-    LoadProgram
-    | UnloadProgram
-    | OpenLane
-    | CloseLane
-    | DescribeGraph
-    | SaveState
-    | UnpinSlots
-    | Locate
-)
 
 
 # From a worker
@@ -157,6 +150,11 @@ class Answer:
     value: Any
     memory_used: int = 0
     memory_limit: int = 0
+
+
+@dataclass(frozen=True)
+class Located:
+    site: Site | None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena
 from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.messages import NOWHERE, StateMove
+from gpu.runtime.movers import Movers
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
@@ -17,12 +18,13 @@ Addresses = dict[tuple[Home, str], int]
 
 class Resident:
     def __init__(
-        self, program: Program, driver: Driver, memory: DeviceMemory, arena: Arena
+        self, program: Program, driver: Driver, memory: DeviceMemory, arena: Arena, movers: Movers
     ) -> None:
         self.program = program
         self.driver = driver
         self.memory = memory
         self.arena = arena
+        self.movers = movers
         self.addresses: Addresses = {}
         self.stamp = 0
         """That of the state which the device holds; 0 while it is undefined."""

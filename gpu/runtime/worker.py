@@ -7,7 +7,10 @@ import pickle
 import select
 import socket
 import threading
+import time
 import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
 from time import perf_counter_ns
 from typing import NoReturn
 
@@ -19,18 +22,23 @@ from gpu.pauses import shorten_pauses
 from gpu.runtime.arena import Arena
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.lane import GraphLane
+from gpu.runtime.lull import Lulls, PatientDriver
 from gpu.runtime.messages import (
     FINISHED,
     LENGTH,
     START,
     STATELESS,
     Answer,
+    Command,
     Failed,
+    Locate,
+    Located,
     Poisoned,
     StateMove,
     WorkerSettings,
     frame,
 )
+from gpu.runtime.movers import Movers
 from gpu.runtime.translate import failing_as, poisons_context, translate
 from gpu.runtime.workshop import Workshop
 
@@ -44,6 +52,7 @@ def serve(
 ) -> None:
     """Runs until the server hangs up or kills us."""
     shorten_pauses()
+    lulls = Lulls()
     try:
         with failing_as(Code.DeviceInit):
             driver = open_device(
@@ -52,14 +61,39 @@ def serve(
                 shuffle=settings.shake,
                 checking=settings.checking,
             )
+            movers = Movers(driver)
             if settings.allow_faults:
                 driver = FaultyDriver(driver, arena.take_fault)
+            driver = PatientDriver(driver, lulls)
             driver.attach_thread()
-            workshop = Workshop(driver, arena, settings.memory_limit)
+            workshop = Workshop(driver, arena, movers, settings.memory_limit)
     except Failure as failure:
         control.sendall(frame(Answer(failure)))
         return
-    _Worker(driver, workshop, control, records, settings.shake).run()
+    _Worker(driver, workshop, lulls, control, records, settings.shake).run()
+
+
+def _vital(job: Callable[[], None]) -> NoReturn:
+    """The process ends with this thread."""
+    try:
+        job()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _poller(*sources: socket.socket | int) -> select.poll:
+    poller = select.poll()
+    for source in sources:
+        poller.register(source, select.POLLIN)
+    return poller
+
+
+def _nap_after(waited_ns: int) -> float:
+    """A nap of a sixteenth of the wait so far adds at most that share to a replay."""
+    return min(waited_ns / 16e9, _LONGEST_NAP)
 
 
 class _Worker:
@@ -67,23 +101,27 @@ class _Worker:
         self,
         driver: Driver,
         workshop: Workshop,
+        lulls: Lulls,
         control: socket.socket,
         records: socket.socket,
         shake: bool,
     ) -> None:
         self._driver = driver
         self._workshop = workshop
+        self._lulls = lulls
         self._control = control
         self._records = records
         self._shake = shake
+        self._commands: SimpleQueue[Command] = SimpleQueue()
         self._sending = threading.Lock()
         self._running: dict[int, GraphLane] = {}
+        """Oldest first."""
 
     def run(self) -> None:
-        threading.Thread(target=self._build, name="builder", daemon=True).start()
-        records = self._records
-        arrivals = select.poll()
-        arrivals.register(records, select.POLLIN)
+        for job in (self._listen, self._build):
+            threading.Thread(target=_vital, args=[job], name=job.__name__, daemon=True).start()
+        records, lulls = self._records, self._lulls
+        arrivals, wakers = _poller(records), _poller(records, lulls.bell)
         unread = b""
         last_active = whole = 0
         while True:
@@ -100,15 +138,26 @@ class _Worker:
             if self._running and (finished := self._poll()):
                 records.sendall(finished)
                 last_active = perf_counter_ns()
+            if lulls.wanted:
+                oldest = next(iter(self._running.values()), None)
+                lulls.offer(oldest.started if oldest else None, self._drain)
             quiet = perf_counter_ns() - last_active
             # Records in batches mean a busy server, which has more use for the core than we do.
             if quiet < _SPIN_NS and (self._running or whole <= START.size):
                 os.sched_yield()
             elif self._running:
-                # A nap of a sixteenth of the wait so far adds at most that share to a replay.
-                select.select([records], [], [], min(quiet / 16e9, _LONGEST_NAP))
+                select.select([records], [], [], _nap_after(quiet))
             else:
-                arrivals.poll()
+                wakers.poll()
+
+    def _drain(self, patience: int) -> bool:
+        began = perf_counter_ns()
+        while self._running and (waited := perf_counter_ns() - began) < patience:
+            if finished := self._poll():
+                self._records.sendall(finished)
+            else:
+                time.sleep(_nap_after(waited))
+        return not self._running
 
     def _start(self, number: int, launches: int, move: StateMove) -> None:
         lane = self._workshop.lanes[number]
@@ -151,22 +200,24 @@ class _Worker:
             self._give_up(failure)
         self._send(Failed(number, failure))
 
-    def _build(self) -> NoReturn:
-        try:
-            self._driver.attach_thread()
-            self._answer(None)
-            with self._control.makefile("rb") as commands:
-                while header := commands.read(LENGTH.size):
-                    self._obey(commands.read(*LENGTH.unpack(header)))
-        except ConnectionError:
-            pass
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
+    def _listen(self) -> None:
+        with self._control.makefile("rb") as messages:
+            while header := messages.read(LENGTH.size):
+                message = pickle.loads(messages.read(*LENGTH.unpack(header)))
+                if isinstance(message, Locate):
+                    self._send(Located(self._workshop.lanes[message.lane].site))
+                else:
+                    self._commands.put(message)
 
-    def _obey(self, pickled: bytes) -> None:
+    def _build(self) -> None:
+        self._driver.attach_thread()
+        self._answer(None)
+        while True:
+            self._obey(self._commands.get())
+
+    def _obey(self, command: Command) -> None:
         try:
-            outcome = self._workshop.obey(pickle.loads(pickled))
+            outcome = self._workshop.obey(command)
         except Failure as failure:
             if poisons_context(failure):
                 self._give_up(failure)
@@ -174,6 +225,7 @@ class _Worker:
         except Exception as error:
             traceback.print_exc()
             outcome = Failure(Code.Internal, f"the worker raised {error!r}")
+        self._lulls.end()
         self._answer(outcome)
 
     def _answer(self, value: object) -> None:

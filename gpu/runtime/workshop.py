@@ -14,16 +14,20 @@ from gpu.runtime.eager import EagerLane
 from gpu.runtime.executable import Executable
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.memory import DeviceMemory
+from gpu.runtime.movers import Movers
 from gpu.runtime.resident import Resident
 from gpu.runtime.translate import failing_as
 
 
 class Workshop:
-    def __init__(self, driver: Driver, arena: Arena, memory_limit: int | None) -> None:
+    def __init__(
+        self, driver: Driver, arena: Arena, movers: Movers, memory_limit: int | None
+    ) -> None:
         self.memory = DeviceMemory(driver, memory_limit)
         self.lanes: dict[int, GraphLane | EagerLane] = {}
         self._driver = driver
         self._arena = arena
+        self._movers = movers
         self._programs: dict[int, Resident] = {}
 
     def obey(self, command: messages.Command) -> Any:
@@ -31,8 +35,9 @@ class Workshop:
         with failing_as(Code.CudaDriver):
             match command:
                 case messages.LoadProgram(program, pickled):
-                    loaded = Resident(pickle.loads(pickled), self._driver, self.memory, self._arena)
-                    self._programs[program] = loaded
+                    self._programs[program] = Resident(
+                        pickle.loads(pickled), self._driver, self.memory, self._arena, self._movers
+                    )
                 case messages.UnloadProgram(program):
                     self._programs.pop(program).close()
                 case messages.OpenLane():
@@ -49,8 +54,6 @@ class Workshop:
                 case messages.UnpinSlots(slots):
                     for slot in slots:
                         self.memory.unpin(self._arena.address + slot)
-                case messages.Locate(lane):
-                    return self.lanes[lane].site
                 case _:
                     assert_never(command)
         return None

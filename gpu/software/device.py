@@ -113,7 +113,7 @@ class SoftwareDevice:
 
     # Modules
 
-    @_call("cuModuleLoadDataEx", unsafe=True)
+    @_call("cuModuleLoadDataEx")
     def load_module(self, cubin: bytes, ptx: str) -> int:
         return self.resources.load(ptx)
 
@@ -121,7 +121,7 @@ class SoftwareDevice:
     def unload_module(self, module: int) -> None:
         self.resources.unload(module)
 
-    @_call("cuModuleGetFunction", unsafe=True)
+    @_call("cuModuleGetFunction")
     def function(self, module: int, name: str) -> int:
         return self.resources.function(module, name)
 
@@ -149,7 +149,7 @@ class SoftwareDevice:
     def enqueue(self, stream: int, work: Work) -> None:
         target = self._streams[stream]
         if target.capture:
-            self._captures.add(target, self.resources.node_op(work))
+            self._captures.add(target, lambda: self.resources.node_op(work))
             return
         op = self.resources.op(work)
         self._executor.push(target.queue, Tape(op.code, op.cost))

@@ -167,11 +167,18 @@ class Executor:
                 self._active.add(queue)
                 self._submit(queue, Job(_NOTHING, after=job))
 
+    def when_idle(self, action: Callable[[], None] = lambda: None) -> None:
+        """Waits for all work, then acts. As on a GPU, no other thread can launch meanwhile."""
+        with self._lock:
+            for job in self._unfinished():
+                self._native.wait(self._device, job.address)
+            if not self.state.fault:  # Kernels may still run, and the report needs names.
+                action()
+
     def retire(self, release: Callable[[], None]) -> None:
         """Calls `release` once all work so far is done: at once, if that takes no waiting."""
         with self._lock:
-            running = [job for queue in list(self._active) if (job := self._mark(queue))]
-            if running:
+            if running := self._unfinished():
                 if self._retirements is None:
                     self._retirements = Mailbox()
                     _start("janitor", self._release_in_turn, self._retirements)
@@ -180,20 +187,16 @@ class Executor:
         if not self.state.fault:
             release()
 
-    def await_retirements(self) -> None:
-        if self._retirements:
-            self._retirements.join()
-
     def _release_in_turn(self, mailbox: Mailbox[tuple[list[Job], Callable[[], None]]]) -> None:
         while True:
             jobs, release = mailbox.get()
-            try:
-                for job in jobs:
-                    self._native.wait(self._device, job.address)
-                if not self.state.fault:  # Kernels may still run, and the report needs names.
-                    release()
-            finally:
-                mailbox.task_done()
+            for job in jobs:
+                self._native.wait(self._device, job.address)
+            if not self.state.fault:
+                release()
+
+    def _unfinished(self) -> list[Job]:
+        return [job for queue in list(self._active) if (job := self._mark(queue))]
 
     def _poll(self, queue: Queue) -> bool:
         if queue.put_off:

@@ -13,7 +13,7 @@ from operator import attrgetter, le
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu.driver.interface import DeviceInfo, DriverError, Kernel, Memcpy, Memset, Work
+from gpu.driver.interface import DeviceInfo, Kernel, Memcpy, Memset, Work
 from gpu.driver.status import Status
 from gpu.software import tape
 from gpu.software.executor import Executor
@@ -93,11 +93,7 @@ class Resources:
     def alloc(self, size: int) -> int:
         if size <= 0:
             raise invalid("an allocation cannot be empty")
-        try:
-            address = self.memory.alloc(size)
-        except DriverError:
-            self._executor.await_retirements()
-            address = self.memory.alloc(size)
+        address = self.memory.alloc(size)
         ctypes.memset(self.memory.host(address) or 0, _JUNK, min(size, _JUNK_SIZE))
         self._allocations.add(address)
         self._owners[address] = Resource(f"the allocation at {address:#x}")
@@ -130,6 +126,7 @@ class Resources:
     # Modules
 
     def load(self, ptx: str) -> int:
+        self._executor.when_idle()
         module = _Module(self.loader.load(ptx), Resource("a module"), {})
         self._owners.update(dict.fromkeys(module.loaded.variables.values(), module.resource))
         return self._modules.add(module)
@@ -147,6 +144,7 @@ class Resources:
         if name not in module.functions:
             if not (code := module.loaded.kernels.get(name)):
                 raise Refused(Status.NOT_FOUND, f"the module has no kernel {name}")
+            self._executor.when_idle()
             allowed = self._limits.shared - code.static_shared
             module.functions[name] = self._functions.add(_Function(code, module.resource, allowed))
         return module.functions[name]
@@ -241,4 +239,4 @@ class Resources:
         """New work is refused from now on. Work already queued finishes first, as on a GPU."""
         resource.live = False
         self.releases += 1
-        self._executor.retire(release)
+        self._executor.when_idle(release)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
 
@@ -99,8 +99,13 @@ class Captures:
             if stream is capture.streams[0]:
                 self._close(capture)
 
-    def add(self, stream: Stream, op: Op) -> None:
-        stream.tail = (self._graphs.add(self._graph_of(stream), stream.tail, op).position,)
+    def add(self, stream: Stream, check: Callable[[], Op]) -> None:
+        graph = self._graph_of(stream)
+        try:
+            op = check()
+        except Refused as refused:
+            raise self._capture_of(stream).spoil(refused.status, refused.detail) from None
+        stream.tail = (self._graphs.add(graph, stream.tail, op).position,)
 
     def tail(self, stream: Stream) -> list[int]:
         nodes = self._graph_of(stream).nodes

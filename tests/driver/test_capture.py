@@ -108,24 +108,18 @@ def test_asking_after_a_capturing_stream_spoils_the_capture(rig, driver, call):
             driver.capture_tail(rig.stream)
 
 
-def test_allocating_spoils_the_capture(rig, driver):
-    with doomed_capture(rig), refused(Status.STREAM_CAPTURE_UNSUPPORTED):
-        driver.alloc(4)
-
-
-@pytest.mark.software
 @pytest.mark.parametrize(
-    "call", ["free", "pin", "unpin", "load", "unload", "sync another", "launch", "upload"]
+    "call", ["alloc", "free", "pin", "unpin", "unload", "sync another", "launch", "upload"]
 )
-def test_so_does_what_a_gpu_may_refuse(rig, driver, module, binary, call):
+def test_so_does_what_a_replay_would_not_repeat(rig, driver, module, call):
     (host, _), y, other = rig.pinned(), rig.ints(0), rig.new_stream()
     page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
     executable = rig.instantiate(rig.new_graph())
     calls = {
+        "alloc": lambda: driver.alloc(4),
         "free": lambda: driver.free(y),
         "pin": lambda: driver.pin(page.ctypes.data, page.size),
         "unpin": lambda: driver.unpin(host.ctypes.data),
-        "load": lambda: driver.load_module(binary.cubin, binary.ptx),
         "unload": lambda: driver.unload_module(module),
         "sync another": lambda: driver.synchronize(other),
         "launch": lambda: driver.launch(executable, rig.stream),
@@ -133,6 +127,22 @@ def test_so_does_what_a_gpu_may_refuse(rig, driver, module, binary, call):
     }
     with doomed_capture(rig), refused(Status.STREAM_CAPTURE_UNSUPPORTED):
         calls[call]()
+
+
+def test_so_does_a_launch_past_the_limits(rig, driver):
+    with doomed_capture(rig) as x, refused(Status.INVALID_VALUE):
+        driver.enqueue(rig.stream, rig.kernel("affine", x, 0, 0, 1, block=1025))
+
+
+def test_a_module_may_load_during_a_capture(rig, driver, binary):
+    x, graph = rig.ints(2), rig.new_graph()
+    driver.begin_capture(rig.stream, graph)
+    module = rig.own(driver.load_module(binary.cubin, binary.ptx), driver.unload_module)
+    kernel = rig.affine(x, 3, 1)._replace(function=driver.function(module, "affine"))
+    driver.enqueue(rig.stream, kernel)
+    driver.end_capture(rig.stream)
+    rig.replay(rig.instantiate(graph))
+    assert rig.read(x) == [7]
 
 
 def test_another_thread_may_replay_and_allocate_meanwhile(rig, driver):

@@ -127,16 +127,14 @@ def test_a_kernel_that_uses_freed_memory_faults(own_rig):
         rig.replay(executable)
 
 
-def test_a_free_lets_queued_work_finish_and_holds_nobody_up(rig, driver):
+def test_a_free_lets_queued_work_finish(rig, driver):
     seen, mapped = rig.pinned()
     before = driver.free_memory()
     x = driver.alloc(1 << 20)
-    with rig.blocked(rig.stream):
-        for work in Memset(x, 4, 4, 1), rig.affine(x, 2, 0), Memcpy(mapped, x, 4):
-            driver.enqueue(rig.stream, work)
-        driver.free(x)
-    eventually(lambda: driver.free_memory() == before)
-    assert seen[0] == 8
+    for work in Memset(x, 4, 4, 1), rig.affine(x, 2, 0), Memcpy(mapped, x, 4):
+        driver.enqueue(rig.stream, work)
+    driver.free(x)
+    assert (seen[0], driver.free_memory()) == (8, before)
 
 
 def test_a_fault_stops_what_follows_and_wakes_those_who_wait(own_rig):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,6 +127,25 @@ def test_an_endless_kernel_holds_up_only_its_own_stream(rig, driver):
         assert seen[0] == 0
     eventually(lambda: driver.is_idle(stuck))
     assert seen[0] == 9
+
+
+@pytest.mark.parametrize("call", ["free", "unpin", "load", "unload"])
+def test_some_calls_wait_for_kernels_that_they_have_nothing_to_do_with(rig, driver, binary, call):
+    page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+    load = partial(driver.load_module, binary.cubin, binary.ptx)
+    if call == "free":
+        action = partial(driver.free, driver.alloc(4))
+    elif call == "unpin":
+        driver.pin(page.ctypes.data, page.size)
+        action = partial(driver.unpin, page.ctypes.data)
+    else:
+        action = load if call == "load" else partial(driver.unload_module, load())
+    with ThreadPoolExecutor(1, initializer=driver.attach_thread) as thread:
+        with rig.blocked(rig.stream):
+            waiting = thread.submit(action)
+            with pytest.raises(TimeoutError):
+                waiting.result(timeout=0.2)
+        waiting.result()
 
 
 def test_an_event_orders_two_streams(rig, driver):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,6 +26,11 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def rounds_lasting(server, slow, seconds):
+    run_us = server.replay(slow, {"x": [0], "rounds": 200_000})["timing"]["run_us"]
+    return int(200_000 * seconds * 1e6 / run_us)
 
 
 def test_mixed_faults_under_traffic_hurt_nobody_else(serve):
@@ -79,18 +86,65 @@ def test_an_endless_kernel_does_not_hold_up_others_while_it_runs(serve):
     assert (failure["step"], failure["limit"], failure["status"]) == ("guilty", 3, 504)
 
 
-def test_an_endless_eager_replay_names_its_step(serve):
+@pytest.mark.parametrize("chore", ["submit", "delete"])
+def test_nor_does_a_load_or_a_free_that_has_to_wait_for_it(serve, chore):
+    server = serve("--replay-timeout", 3)
+    sinner = server.submit({**SINNER, "warm": [{}]})
+    healthy, spare = (server.submit(named(AXPY, n, warm=[{"n": 1}])) for n in ("healthy", "spare"))
+    chores = {
+        "submit": lambda: server.submit(named(AXPY, "late")),
+        "delete": lambda: server.http.delete(f"/v1/pipelines/{spare}").raise_for_status(),
+    }
+    with ThreadPoolExecutor() as pool:
+        endless = pool.submit(server.post, sinner, {"x": [1], "sin": ENDLESS})
+        eventually(lambda: queued(server))
+        waiting = pool.submit(chores[chore])
+        for _ in range(25):
+            assert server.replay(healthy, {"x": [1]})["outputs"] == {"y": [3]}
+            time.sleep(0.02)
+        assert not endless.done()
+        problem(endless.result(), "Timeout")
+        waiting.result()
+
+
+def test_long_replays_that_always_overlap_do_not_starve_a_submit(serve):
+    server = serve("--compile-timeout", 20)
+    slow, finished = server.submit(SLOW), threading.Event()
+    rounds = rounds_lasting(server, slow, 0.05)
+
+    def client():
+        while not finished.is_set():
+            assert server.replay(slow, {"x": [1], "rounds": rounds})["outputs"] == {"y": [2]}
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(client) for _ in range(3)]
+        try:
+            eventually(lambda: queued(server) == 3)
+            assert server.replay(server.submit(AXPY), {"x": [1]})["outputs"] == {"y": [3]}
+        finally:
+            finished.set()
+        for each in clients:
+            each.result()
+    assert server.device()["worker"]["restarts"] == 0
+
+
+def test_an_endless_eager_replay_names_its_step_though_a_free_waits_for_it(serve):
     server = serve("--replay-timeout", 1)
-    response = server.post(server.submit(SINNER), {"x": [1], "sin": ENDLESS}, mode="eager")
-    assert problem(response, "Timeout")["step"] == "guilty"
+    sinner, spare = server.submit(SINNER), server.submit(AXPY)
+    for name in (sinner, spare):
+        server.replay(name, {"x": [1]}, mode="eager")
+    with ThreadPoolExecutor() as pool:
+        endless = pool.submit(server.post, sinner, {"x": [1], "sin": ENDLESS}, mode="eager")
+        eventually(lambda: queued(server))
+        server.http.delete(f"/v1/pipelines/{spare}").raise_for_status()
+        assert problem(endless.result(), "Timeout")["step"] == "guilty"
     assert server.device()["worker"]["restarts"] == 0
 
 
 def test_an_innocent_replay_in_flight_is_run_again(serve):
     server = serve()
     slow, sinner = server.submit(SLOW), server.submit(SINNER)
-    run_us = server.replay(slow, {"x": [0], "rounds": 200_000})["timing"]["run_us"]
-    half_a_second = int(200_000 * 500_000 / run_us)
+    half_a_second = rounds_lasting(server, slow, 0.5)
     with ThreadPoolExecutor() as pool:
         innocent = pool.submit(server.replay, slow, {"x": [41], "rounds": half_a_second})
         eventually(lambda: queued(server) or innocent.done())

@@ -122,7 +122,7 @@ FAULTS = [
     ("local_array", 8, BAD, 0, 0, "at offset 32 of local memory, which has 32 bytes"),
     ("constant_table", 8, BAD, 0, 0, "at offset 32 of 'table', which has 32 bytes"),
     ("variable", -1, BAD, 0, 0, "at offset -4 of 'counters'"),
-    ("stack", 1, Status.HARDWARE_STACK_ERROR, 0, 0, "overflowed its stack"),
+    ("stack", 1, Status.ILLEGAL_ADDRESS, 0, 0, "overflowed its stack"),
     ("two_barriers", 5, Status.LAUNCH_FAILED, 0, 0, "at a barrier, and thread (5, 0, 0) waits"),
     ("absent_lanes", 16, Status.LAUNCH_FAILED, 0, 0, "deadlock: it waits at a warp operation"),
     ("outside_mask", 0xFF, Status.ILLEGAL_INSTRUCTION, 0, 8, "a mask that leaves it out"),

@@ -154,7 +154,7 @@ def _call(step: Step, site: Call, callee: Function, after: BasicBlock) -> None:
 def _move_stack(step: Step, amount: int) -> None:
     emitter, size = step.emitter, step.emitter.layout.local_size
     top = emitter.get(emitter.stack_top) + amount
-    overflow = step.check(Status.HARDWARE_STACK_ERROR, f"overflowed its stack of {in_bytes(size)}")
+    overflow = step.check(Status.ILLEGAL_ADDRESS, f"overflowed its stack of {in_bytes(size)}")
     emitter.require(top <= size, overflow)
     emitter.set(emitter.stack_top, top)
 
