@@ -10,11 +10,9 @@ import argparse
 import dataclasses
 import importlib
 import importlib.util
-import mmap
 import os
 import socket
 import statistics
-import struct
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -30,12 +28,14 @@ from bench.measure import Samples, compare, in_seconds, print_table, timed
 from gpu.build import build
 from gpu.compiler.service import Compiler
 from gpu.driver.devices import open_device, select_devices
-from gpu.pipeline.plan import Address, Block, Launch, Plan, Region
+from gpu.errors import in_bytes
+from gpu.pipeline.plan import Block, Plan, Region
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena, whole_pages
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.messages import STATELESS
+from gpu.runtime.movers import Movers
 from gpu.runtime.resident import Resident
 from tests.harness import Server
 
@@ -44,8 +44,8 @@ Document = dict[str, Any]
 
 SMALL = 1024
 BLOCK = 256
-SECONDS_A_READING = 0.1
-SECONDS_TO_WARM = 0.5
+SECONDS_A_READING = 0.05
+SECONDS_TO_WARM = 0.2
 SOURCE = """
 extern "C" __global__ void step(const float* x, float* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -113,13 +113,17 @@ class Worker:
         self.driver = open_device(self.info, cache_dir=cache)
         self._compiler = compiler
         self._memory = DeviceMemory(self.driver, None)
+        self._movers = Movers(self.driver, self.info.small_copy)
         descriptor = os.memfd_create("arena")
         os.ftruncate(descriptor, 1 << 30)
         self._arena = Arena(descriptor)
         self._arena_used = Arena.RESERVED
 
     def lane(
-        self, document: Document, rewrite: Callable[[Block], Block] = tuple
+        self,
+        document: Document,
+        rewrite: Callable[[Block], Block] = tuple,
+        movers: Movers | None = None,
     ) -> tuple[GraphLane, Contender]:
         program = build(
             document,
@@ -132,7 +136,9 @@ class Worker:
         layout, staging = program.layout({}), self._arena_used
         self._arena_used += whole_pages(layout.size)
         rewritten = cast(Program, Rewritten(program, rewrite))
-        resident = Resident(rewritten, self.driver, self._memory, self._arena)
+        resident = Resident(
+            rewritten, self.driver, self._memory, self._arena, movers or self._movers
+        )
         lane = GraphLane(resident, {}, layout, staging)
 
         def replay() -> None:
@@ -147,28 +153,6 @@ class Worker:
 
     def graph(self, document: Document, rewrite: Callable[[Block], Block] = tuple) -> Contender:
         return self.lane(document, rewrite)[1]
-
-    def mapped(self, document: Document, n: int) -> Contender:
-        """Its kernels use host memory directly, and the host zeroes the output."""
-        pages = np.frombuffer(mmap.mmap(-1, whole_pages(8 * n)), np.float32)
-        start = self.driver.pin(pages.ctypes.data, pages.nbytes)
-        pointers = {"x": struct.pack("Q", start), "y": struct.pack("Q", start + 4 * n)}
-
-        def point_at_host(op: Launch) -> Launch:
-            args = (pointers[arg.name] if isinstance(arg, Address) else arg for arg in op.args)
-            return op._replace(args=tuple(args))
-
-        def kernels_only(block: Block) -> Block:
-            launches = (n._replace(op=point_at_host(n.op)) for n in block if type(n.op) is Launch)
-            return in_one_stream(tuple(launches))
-
-        replay, y = self.graph(document, kernels_only).run, pages[n : 2 * n]
-
-        def run() -> None:
-            y.fill(0)
-            replay()
-
-        return Contender(run, pages[:n], y)
 
     def peer(self, name: str) -> Any:
         usable = self.info.kind == "cuda" and importlib.util.find_spec(name)
@@ -279,7 +263,7 @@ def branches(worker: Worker, length: int = 12) -> None:
     report(f"Eight branches of {length} kernels", race(contenders, lambda x: 8 * (x + length)))
 
 
-def norm_and_activation(worker: Worker, shape: tuple[int, int] = (8, 1024)) -> None:
+def norm_and_activation(worker: Worker, shape: tuple[int, int]) -> None:
     def layer(x: Any, rsqrt: Callable[[Any], Any], tanh: Callable[[Any], Any]) -> Any:
         centred = x - x.mean(-1, keepdims=True)
         h = centred * rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
@@ -303,16 +287,29 @@ def norm_and_activation(worker: Worker, shape: tuple[int, int] = (8, 1024)) -> N
     report(f"Layer norm and GELU on {tensor}", times)
 
 
-def copies_or_mapping(worker: Worker) -> None:
+def copies_or_mapping(worker: Worker, lanes: int = 4) -> None:
+    def at_once(document: Document, movers: Movers) -> Contender:
+        opened = [worker.lane(document, movers=movers) for _ in range(lanes)]
+
+        def run() -> None:
+            for lane, _ in opened:
+                lane.start(1, STATELESS)
+            for lane, _ in opened:
+                while not lane.poll():
+                    pass
+
+        return opened[0][1]._replace(run=run)
+
+    ways = {"copy nodes": Movers(worker.driver, 0), "kernels": Movers(worker.driver, 1 << 30)}
     rows = []
-    for n in (16, 1 << 10, 1 << 14, 1 << 18):
+    for n in (16, 1 << 10, 1 << 14, 1 << 16, 1 << 18, 1 << 20):
         document = kernels(chain("x", "y", 1, n), n)
-        pair = {"copies": worker.graph(document), "mapped": worker.mapped(document, n)}
-        copies, mapped = race(pair, lambda x: x + 1).values()
-        gain = f"{copies.median / mapped.median:.2f}x"
-        rows.append((f"{4 * n:,}", copies.show(in_seconds), mapped.show(in_seconds), gain))
-    header = ("Bytes each way", "Copy nodes", "Mapped host memory", "Gain from mapping")
-    print_table("One kernel, with copy nodes or on mapped memory", header, rows)
+        contenders = {way: worker.lane(document, movers=ways[way])[1] for way in ways}
+        contenders |= {f"{lanes} at once: {way}": at_once(document, ways[way]) for way in ways}
+        times = race(contenders, lambda x: x + 1)
+        rows.append((in_bytes(4 * n), *(each.show(in_seconds) for each in times.values())))
+    title = "One kernel, its tensors moved by copy nodes or by kernels on mapped memory"
+    print_table(title, ("Each way", *times), rows)
 
 
 def host_time(worker: Worker) -> None:
@@ -370,8 +367,10 @@ def main() -> None:
             print("These are a CPU's figures. They show that the rows run, and nothing of a GPU.")
         elif missing := [name for name in ("cupy", "torch") if not worker.peer(name)]:
             print(f"Not installed, and so left out: {', '.join(missing)}.")
-        for row in (chain_of_kernels, branches, norm_and_activation, copies_or_mapping, host_time):
+        for row in (chain_of_kernels, branches, copies_or_mapping, host_time):
             row(worker)
+        for shape in (1, 768), (8, 1024), (32, 4096), (512, 4096):
+            norm_and_activation(worker, shape)
         over_http(spec, folder / "server")
 
 

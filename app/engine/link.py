@@ -13,6 +13,7 @@ from typing import Any
 from app.engine.lanes import Lane
 from app.engine.processes import Started, read_message
 from app.engine.replay import Replay
+from app.engine.vigil import Vigil
 from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.runtime import messages
@@ -56,6 +57,7 @@ class Link(asyncio.Protocol):
         self._device = device
         self._settings = settings
         self._loop = asyncio.get_running_loop()
+        self._vigil = Vigil()
         self._unread = self._outbox = b""
         self._crash: Crash | None = None
         self._answers: deque[asyncio.Future[Any]] = deque()
@@ -80,6 +82,8 @@ class Link(asyncio.Protocol):
             record = START.pack(lane.number, launches, *replay.move)
         if not self.running or lane.is_large:
             self._records.write(record)
+            if not lane.is_large:
+                self._vigil.keep()
         else:  # A write costs more than a small replay, so those of one turn of the loop share it.
             if not self._outbox:
                 self._loop.call_soon(self._flush)

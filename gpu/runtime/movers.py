@@ -49,9 +49,10 @@ def _ptx(name: str, width: int) -> str:
 class Movers:
     """One set serves a whole context, and lasts as long."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._limit = driver.info.small_copy
-        if self._limit:
+    def __init__(self, driver: Driver, limit: int) -> None:
+        """They take work of up to `limit` elements."""
+        self._limit = limit
+        if limit:
             kinds = [(name, width) for name in _FETCH for width in _WIDTHS]
             module = driver.load_module(b"", _HEADER + "".join(_ptx(*kind) for kind in kinds))
             self._functions = {(n, w): driver.function(module, f"{n}{w}") for n, w in kinds}

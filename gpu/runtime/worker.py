@@ -61,7 +61,7 @@ def serve(
                 shuffle=settings.shake,
                 checking=settings.checking,
             )
-            movers = Movers(driver)
+            movers = Movers(driver, driver.info.small_copy)
             if settings.allow_faults:
                 driver = FaultyDriver(driver, arena.take_fault)
             driver = PatientDriver(driver, lulls)

@@ -1,7 +1,5 @@
 """The kernels that stand in for small copies and fills, on any device."""
 
-import copy
-import dataclasses
 import itertools
 
 import numpy as np
@@ -15,9 +13,7 @@ LIMIT = 600
 
 @pytest.fixture(scope="module")
 def movers(driver):
-    with_a_limit = copy.copy(driver)
-    with_a_limit.info = dataclasses.replace(driver.info, small_copy=LIMIT)
-    return Movers(with_a_limit)
+    return Movers(driver, LIMIT)
 
 
 def test_a_copy_moves_its_bytes_and_no_more_at_any_alignment(rig, movers):

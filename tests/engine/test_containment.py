@@ -102,7 +102,7 @@ def test_nor_does_a_load_or_a_free_that_has_to_wait_for_it(serve, chore):
         for _ in range(25):
             assert server.replay(healthy, {"x": [1]})["outputs"] == {"y": [3]}
             time.sleep(0.02)
-        assert not endless.done()
+        assert server.device()["worker"]["restarts"] == 0
         problem(endless.result(), "Timeout")
         waiting.result()
 
