@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpu.driver.interface import Kernel, Memcpy, Memset, Work
-from gpu.pipeline.plan import Address, Block, Condition, Conditional, Copy, Fill, Launch, Node
+from gpu.pipeline.plan import Address, Block, Condition, Conditional, Copy, Fill, Home, Launch, Node
 from gpu.runtime.resident import Addresses, Resident
 
 _POINTER = struct.Struct("<Q")
@@ -42,7 +42,11 @@ class Binding:
 
     def node_work(self, op: Launch | Copy | Fill) -> Work:
         """The same, in the form that is quickest in a graph."""
-        return self.resident.movers.quickest(self.work(op))
+        work = self.work(op)
+        # A variable may be `__constant__`, whose cache need not see a kernel's stores.
+        if isinstance(op, Launch) or op.target.home is Home.VARIABLE:
+            return work
+        return self.resident.movers.quickest(work)
 
     def _argument(self, argument: bytes | Address | Condition) -> bytes:
         if isinstance(argument, bytes):
