@@ -193,7 +193,10 @@ def cupy_chains(worker: Worker, length: int) -> dict[str, Contender]:
 
 
 def torch_graph(
-    worker: Worker, shape: tuple[int, ...], operations: Callable[[Any], Any]
+    worker: Worker,
+    shape: tuple[int, ...],
+    operations: Callable[[Any], Any],
+    name: str = "PyTorch graph",
 ) -> dict[str, Contender]:
     torch = worker.peer("torch")
     if not (torch and torch.cuda.is_available()):
@@ -214,7 +217,7 @@ def torch_graph(
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         enqueue()
-    return {"PyTorch graph": Contender(replay, x.numpy(), y.numpy())}
+    return {name: Contender(replay, x.numpy(), y.numpy())}
 
 
 def race(
@@ -246,8 +249,19 @@ def chain_of_kernels(worker: Worker, length: int = 100) -> None:
             x.add_(1)
         return x
 
+    def launch_steps(x: Any) -> Any:
+        cupy, pointer = worker.peer("cupy"), np.uint64(x.data_ptr())
+        step = cupy.RawKernel(SOURCE, "step")
+        with cupy.cuda.Stream.from_external(worker.peer("torch").cuda.current_stream()):
+            for _ in range(length):
+                step((SMALL // BLOCK,), (BLOCK,), (pointer, pointer, np.int32(SMALL)))
+        return x
+
     ours = {"graphreel": worker.graph(kernels(chain("x", "y", length, SMALL), SMALL))}
-    peers = cupy_chains(worker, length) | torch_graph(worker, (SMALL,), add_ones)
+    peers = cupy_chains(worker, length)
+    if peers:
+        peers |= torch_graph(worker, (SMALL,), launch_steps)
+    peers |= torch_graph(worker, (SMALL,), add_ones, "PyTorch graph of its own add_")
     report(f"A chain of {length} small kernels", race(ours | peers, lambda x: x + length))
 
 
