@@ -1,9 +1,12 @@
-"""The engine's two small algorithms, against their definitions."""
+"""The engine's small parts, against their definitions."""
+
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.engine import vigil
 from app.engine.host_memory import HostMemory
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Node
@@ -56,3 +59,22 @@ def test_host_memory_hands_out_zeroed_regions_that_never_overlap(requests):
         host.free(start)
     host.allocate("staging", 256 << 10)
     host.close()
+
+
+@pytest.mark.parametrize(("cores", "awake"), [(2, False), (4, True)])
+def test_a_vigil_needs_spare_cores_and_ends_by_itself(monkeypatch, cores, awake):
+    now, ready = [1], []
+    monkeypatch.setattr(vigil, "perf_counter_ns", lambda: now[0])
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
+    monkeypatch.setattr("asyncio.get_running_loop", lambda: SimpleNamespace(call_soon=ready.append))
+    watch = vigil.Vigil()
+    for _ in range(2):
+        watch.keep()
+        watch.keep()
+        assert len(ready) == awake
+        turns = 0
+        while ready and turns < 100:
+            now[0] += 100_000
+            ready.pop()()
+            turns += 1
+        assert (turns, ready) == (3 if awake else 0, [])

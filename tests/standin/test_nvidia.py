@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from graphreel import Client
 from tests.harness import AXPY, ROOT, Server, problem
 from tests.standin.build import stand_in
 from tests.standin.functions import NAME
@@ -92,6 +93,17 @@ def test_a_new_shape_updates_an_evicted_exec(server):
             reply = server.replay(name, {"x": np.arange(100 * n), "a": a})
             assert reply["outputs"]["y"] == (a * np.arange(100 * n) + 1).tolist()
     assert server.get(f"/v1/pipelines/{name}")["stats"]["updates"] > 0
+
+
+def test_shapes_on_both_sides_of_the_limit_for_kernel_copies(server):
+    """An evicted exec of one side cannot be updated to the other: its nodes are of other types."""
+    with Client(server.url) as client:
+        axpy = client.submit(AXPY, name="both-sides")
+        for n in 65_535, 65_536, 65_537, 70_000, 3, 65_538:
+            x = np.arange(n, dtype=np.float32)
+            np.testing.assert_array_equal(axpy(x=x, a=n % 7)["y"], n % 7 * x + 1)
+            kinds = sorted(node["kind"] for node in axpy.graph(n=n)["nodes"])
+            assert kinds == ["kernel", "memcpy", "memcpy", "memset"]
 
 
 def test_an_if_inside_a_while_with_a_scalar_inside_both(server):
