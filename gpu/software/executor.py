@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int64, c_void_p
 from pathlib import Path
-from queue import Queue as Mailbox
 
 from gpu.software.jit import Library, compile_ir
 from gpu.software.module import Scratch
@@ -121,7 +120,7 @@ class Executor:
         self._scratches: dict[int, Scratch] = {}
         self._own_scratch = self._new_scratch().address
         self._has_helpers = False
-        self._retirements: Mailbox[tuple[list[Job], Callable[[], None]]] | None = None
+        self._retired: list[Callable[[], None]] = []
 
     def faulted_scratch(self) -> Scratch:
         """That of the first thread to fault, once `state.fault` is set."""
@@ -172,27 +171,20 @@ class Executor:
         with self._lock:
             for job in self._unfinished():
                 self._native.wait(self._device, job.address)
-            if not self.state.fault:  # Kernels may still run, and the report needs names.
-                action()
+            self._retired.append(action)
+            self._release_retired()
 
     def retire(self, release: Callable[[], None]) -> None:
-        """Calls `release` once all work so far is done: at once, if that takes no waiting."""
+        """Never waits: while work is running, `release` is left for a call that finds none."""
         with self._lock:
-            if running := self._unfinished():
-                if self._retirements is None:
-                    self._retirements = Mailbox()
-                    _start("janitor", self._release_in_turn, self._retirements)
-                self._retirements.put((running, release))
-                return
-        if not self.state.fault:
-            release()
+            self._retired.append(release)
+            if not self._unfinished():
+                self._release_retired()
 
-    def _release_in_turn(self, mailbox: Mailbox[tuple[list[Job], Callable[[], None]]]) -> None:
-        while True:
-            jobs, release = mailbox.get()
-            for job in jobs:
-                self._native.wait(self._device, job.address)
-            if not self.state.fault:
+    def _release_retired(self) -> None:
+        retired, self._retired = self._retired, []
+        if not self.state.fault:  # Kernels may still run, and the report needs names.
+            for release in retired:
                 release()
 
     def _unfinished(self) -> list[Job]:
