@@ -27,8 +27,8 @@ from app.service import Service, open_service
 from app.settings import Settings
 from app.wire.helper import Helper
 from gpu.errors import Failure
-from gpu.pauses import shorten_pauses
 from gpu.pipeline.schema import PIPELINE_NAME
+from gpu.process.pauses import shorten_pauses
 
 
 def serve(settings: Settings) -> None:

@@ -27,16 +27,16 @@ from numpy.typing import NDArray
 from bench.measure import Samples, compare, in_seconds, print_table, timed
 from gpu.build import build
 from gpu.compiler.service import Compiler
-from gpu.driver.devices import open_device, select_devices
+from gpu.devices import open_device, select_devices
 from gpu.errors import in_bytes
 from gpu.pipeline.plan import Block, Plan, Region
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena, whole_pages
+from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.lane import GraphLane
+from gpu.runtime.loaded_program import LoadedProgram
 from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.messages import STATELESS
-from gpu.runtime.movers import Movers
-from gpu.runtime.resident import Resident
 from tests.harness import Server
 
 Floats = NDArray[np.float32]
@@ -113,7 +113,7 @@ class Worker:
         self.driver = open_device(self.info, cache_dir=cache)
         self._compiler = compiler
         self._memory = DeviceMemory(self.driver, None)
-        self._movers = Movers(self.driver, self.info.small_copy)
+        self._copy_kernels = CopyKernels(self.driver, self.info.small_copy)
         descriptor = os.memfd_create("arena")
         os.ftruncate(descriptor, 1 << 30)
         self._arena = Arena(descriptor)
@@ -123,7 +123,7 @@ class Worker:
         self,
         document: Document,
         rewrite: Callable[[Block], Block] = tuple,
-        movers: Movers | None = None,
+        copy_kernels: CopyKernels | None = None,
     ) -> tuple[GraphLane, Contender]:
         program = build(
             document,
@@ -136,10 +136,10 @@ class Worker:
         layout, staging = program.layout({}), self._arena_used
         self._arena_used += whole_pages(layout.size)
         rewritten = cast(Program, Rewritten(program, rewrite))
-        resident = Resident(
-            rewritten, self.driver, self._memory, self._arena, movers or self._movers
+        loaded = LoadedProgram(
+            rewritten, self.driver, self._memory, self._arena, copy_kernels or self._copy_kernels
         )
-        lane = GraphLane(resident, {}, layout, staging)
+        lane = GraphLane(loaded, {}, layout, staging)
 
         def replay() -> None:
             lane.start(1, STATELESS)
@@ -302,8 +302,8 @@ def norm_and_activation(worker: Worker, shape: tuple[int, int]) -> None:
 
 
 def copies_or_mapping(worker: Worker, lanes: int = 4) -> None:
-    def at_once(document: Document, movers: Movers) -> Contender:
-        opened = [worker.lane(document, movers=movers) for _ in range(lanes)]
+    def at_once(document: Document, copy_kernels: CopyKernels) -> Contender:
+        opened = [worker.lane(document, copy_kernels=copy_kernels) for _ in range(lanes)]
 
         def run() -> None:
             for lane, _ in opened:
@@ -314,11 +314,14 @@ def copies_or_mapping(worker: Worker, lanes: int = 4) -> None:
 
         return opened[0][1]._replace(run=run)
 
-    ways = {"copy nodes": Movers(worker.driver, 0), "kernels": Movers(worker.driver, 1 << 30)}
+    ways = {
+        "copy nodes": CopyKernels(worker.driver, 0),
+        "kernels": CopyKernels(worker.driver, 1 << 30),
+    }
     rows = []
     for n in (16, 1 << 10, 1 << 14, 1 << 16, 1 << 18, 1 << 20):
         document = kernels(chain("x", "y", 1, n), n)
-        contenders = {way: worker.lane(document, movers=ways[way])[1] for way in ways}
+        contenders = {way: worker.lane(document, copy_kernels=ways[way])[1] for way in ways}
         contenders |= {f"{lanes} at once: {way}": at_once(document, ways[way]) for way in ways}
         times = race(contenders, lambda x: x + 1)
         rows.append((in_bytes(4 * n), *(each.show(in_seconds) for each in times.values())))

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from bench.measure import compare, in_seconds, print_table, timed
 from gpu.compiler.binary import Source
 from gpu.compiler.service import Compiler
-from gpu.driver.devices import open_device, select_devices
+from gpu.devices import open_device, select_devices
 from gpu.driver.interface import Dim3, Driver, Kernel, Memcpy, Memset
-from gpu.software.tape import CORES
+from gpu.software.command_buffer import CORES
 
 N = 1 << 20
 SIDE = 256

@@ -34,7 +34,7 @@ def build(
 
 def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
-        from gpu.compiler.compute import lower  # Most pipelines never pay for this import.
+        from gpu.compute import lower  # Most pipelines never pay for this import.
 
         parsed = lower(parsed)
     modules = Modules(parsed, compile, device.arch)

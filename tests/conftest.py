@@ -53,6 +53,6 @@ def compiler(cache_dir):
 @pytest.fixture(scope="session")
 def driver(cache_dir):
     """The device under test, in this process. A fault would poison it for every later test."""
-    from gpu.driver.devices import open_device, select_devices
+    from gpu.devices import open_device, select_devices
 
     return open_device(select_devices([DEVICE])[0], cache_dir=cache_dir)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from app.cli.flags import add_flags, settings_from
 from app.cli.terminal import say
-from gpu.driver.devices import select_devices
+from gpu.devices import select_devices
 from gpu.errors import Failure, in_bytes
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from app.engine.tasks import spawn
-from gpu import child
 from gpu.errors import Code, Failure
+from gpu.process import child
 from gpu.runtime.messages import LENGTH, LIFE, Answer, Discover, WorkerSettings
 
 
@@ -64,7 +64,7 @@ class Nursery:
         with theirs:
             fds = (theirs.fileno(), self._arena)
             self._process: subprocess.Popen[bytes] = child.spawn(
-                "gpu.runtime.nursery", *map(str, fds), fds=fds
+                "gpu.runtime.fork_server", *map(str, fds), fds=fds
             )
 
     def close(self) -> None:

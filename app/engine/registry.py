@@ -22,7 +22,7 @@ from app.settings import Settings
 from app.store.core import Store, StoredPipeline
 from gpu.build import build
 from gpu.compiler.service import Compiler
-from gpu.driver.devices import find_device
+from gpu.devices import find_device
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import check_name, digest_of
 from gpu.pipeline.plan import Values

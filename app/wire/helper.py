@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from app.wire.documents import Bytes
-from gpu.child import spawn
 from gpu.errors import Code, Failure
+from gpu.process.child import spawn
 
 Answer = TypeVar("Answer")
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gpu.compiler.outline import NAME, Function, Outline
+from gpu.compiler.declarations import NAME, Declarations, Function
 
 _INSTRUCTION = re.compile(
     r"(?:[\s{}]|[\w$%]++\s*+:(?!:))*+(?:@!?[\w$%]+\s+)?([a-z][\w.:]*)(.*)", re.DOTALL | re.ASCII
@@ -34,32 +34,32 @@ class _Uses:
 
 
 class ModuleEffects:
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
-        symbols = outline.functions.keys() | outline.variables.keys()
+    def __init__(self, declared: Declarations) -> None:
+        self._declared = declared
+        symbols = declared.functions.keys() | declared.variables.keys()
         self._mentions = {
-            **{name: _named(f.body) & symbols for name, f in outline.functions.items()},
-            **{name: _named(v.initializer) & symbols for name, v in outline.variables.items()},
+            **{name: _named(f.body) & symbols for name, f in declared.functions.items()},
+            **{name: _named(v.initializer) & symbols for name, v in declared.variables.items()},
         }
         mutable = {
             name
-            for name, variable in outline.variables.items()
+            for name, variable in declared.variables.items()
             if variable.space == "global" and not name.startswith(_LITERALS)
         }
         self._written: dict[str, set[str]] = {}
         self._published: set[str] = set()
-        for name, function in outline.functions.items():
+        for name, function in declared.functions.items():
             uses = _trace(function, self._mentions[name] & mutable)
             self._written[name] = uses.written
             self._published |= uses.published
-        for name in outline.variables:
+        for name in declared.variables:
             self._written[name] = self._mentions[name] & mutable
-        self._indirect = _address_taken(outline)
+        self._indirect = _address_taken(declared)
 
     def reachable(self, kernel: str) -> set[str]:
         """The functions and variables that a kernel names, directly or through others."""
         reached = _closure([kernel], self._mentions)
-        functions = self._outline.functions
+        functions = self._declared.functions
         if any(_calls_by_pointer(functions[name]) for name in reached & functions.keys()):
             reached |= _closure(self._indirect, self._mentions)
         return reached
@@ -68,7 +68,7 @@ class ModuleEffects:
         effects = Effects(set(self._published), set(self._published))
         for name in self.reachable(kernel):
             effects.writes |= self._written[name]
-            variable = self._outline.variables.get(name)
+            variable = self._declared.variables.get(name)
             if variable and variable.space != "shared" and not name.startswith(_LITERALS):
                 effects.reads.add(name)
         return effects
@@ -92,10 +92,10 @@ def _calls_by_pointer(function: Function) -> bool:
     return ".callprototype" in function.body or ".calltargets" in function.body
 
 
-def _address_taken(outline: Outline) -> set[str]:
-    if not any(map(_calls_by_pointer, outline.functions.values())):
+def _address_taken(declared: Declarations) -> set[str]:
+    if not any(map(_calls_by_pointer, declared.functions.values())):
         return set()
-    return {name for name, function in outline.functions.items() if not function.is_kernel}
+    return {name for name, function in declared.functions.items() if not function.is_kernel}
 
 
 def _instructions(function: Function) -> Iterator[tuple[list[str], str]]:

@@ -10,6 +10,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from gpu.compiler.binary import Binary, Signature, Source, Variable
+from gpu.compiler.declarations import read_declarations, without_comments
 from gpu.compiler.diagnostics import NAME_EXPRESSIONS, compile_failure, diagnostics_in
 from gpu.compiler.headers import (
     PRELUDE,
@@ -18,7 +19,6 @@ from gpu.compiler.headers import (
     stand_in_headers,
 )
 from gpu.compiler.options import nvrtc_options
-from gpu.compiler.outline import read_outline, without_comments
 from gpu.compiler.ptx import describe
 from gpu.compiler.signatures import (
     cpp_name,
@@ -78,7 +78,7 @@ class Nvrtc:
             output = self._run(source, arch, names + kept)
         if not output.ptx:
             raise self._explain(source, arch, output.log)
-        kernels, variables = describe(read_outline(without_comments(output.ptx)))
+        kernels, variables = describe(read_declarations(without_comments(output.ptx)))
         for name in source.kernels:
             if output.lowered[name] not in kernels:
                 raise self._kernel_not_found(source, arch, name, _NOT_GLOBAL)

@@ -14,12 +14,12 @@ import time
 
 import msgspec
 
-from gpu.child import die_with
 from gpu.compiler.binary import Source
 from gpu.compiler.confine import confine, yield_processor
 from gpu.compiler.messages import DEADLINE, Refusal, Reply, Request, read_to_end
 from gpu.compiler.nvrtc import Nvrtc
 from gpu.errors import Code, Failure
+from gpu.process.child import die_with
 
 _WARM_UP = Source("__global__ void warm(float* x) { *x = expf(*x); }", ("warm",))
 

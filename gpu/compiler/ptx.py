@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from gpu.compiler.binary import Binary, Signature, Variable
+from gpu.compiler.declarations import Declarations, malformed, read_declarations, without_comments
 from gpu.compiler.effects import ModuleEffects
-from gpu.compiler.outline import Outline, malformed, read_outline, without_comments
 from gpu.errors import Code, Failure
 
 NEWEST_VERSION = (9, 0)
@@ -24,21 +24,21 @@ def read_ptx(text: str, arch: int) -> Binary:
         line = ptx.count("\n", 0, stray.start()) + 1
         raise malformed(f"U+{ord(stray[0]):04X} may stand only in a comment", line)
     _check_header(ptx, arch)
-    kernels, variables = describe(read_outline(ptx))
+    kernels, variables = describe(read_declarations(ptx))
     return Binary(b"", ptx, kernels, variables)
 
 
-def describe(outline: Outline) -> tuple[dict[str, Signature], dict[str, Variable]]:
+def describe(declared: Declarations) -> tuple[dict[str, Signature], dict[str, Variable]]:
     """Every kernel and every `__device__` or `__constant__` variable, by symbol."""
-    module = ModuleEffects(outline)
+    module = ModuleEffects(declared)
     kernels = {}
-    for symbol, function in outline.functions.items():
+    for symbol, function in declared.functions.items():
         if function.is_kernel:
             effects = module.of(symbol)
             kernels[symbol] = Signature(
                 symbol,
                 function.parameters,
-                static_shared=_static_shared(outline, module.reachable(symbol)),
+                static_shared=_static_shared(declared, module.reachable(symbol)),
                 max_threads=function.max_threads,
                 reads=frozenset(effects.reads),
                 writes=frozenset(effects.writes),
@@ -46,16 +46,16 @@ def describe(outline: Outline) -> tuple[dict[str, Signature], dict[str, Variable
     written = {symbol for kernel in kernels.values() for symbol in kernel.writes}
     return kernels, {
         symbol: Variable(symbol, storage.size, symbol in written)
-        for symbol, storage in outline.variables.items()
+        for symbol, storage in declared.variables.items()
         if storage.space != "shared"
     }
 
 
-def _static_shared(outline: Outline, symbols: set[str]) -> int:
+def _static_shared(declared: Declarations, symbols: set[str]) -> int:
     total = 0
     for symbol in sorted(symbols):
-        function = outline.functions.get(symbol)
-        for storage in function.shared if function else [outline.variables[symbol]]:
+        function = declared.functions.get(symbol)
+        for storage in function.shared if function else [declared.variables[symbol]]:
             if storage.space == "shared" and storage.size:
                 total += -total % storage.alignment + storage.size
     return total

@@ -15,12 +15,12 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from gpu.child import spawn
 from gpu.compiler.binary import Binary, Source
 from gpu.compiler.cache import DiskCache
 from gpu.compiler.messages import DEADLINE, Reply, Request, read_to_end
 from gpu.compiler.options import check_source
 from gpu.errors import Code, Failure, in_bytes
+from gpu.process.child import spawn
 
 _START_SECONDS = 60
 """How long the compiler process may take to start, on top of the limit for a compile."""

@@ -10,8 +10,8 @@ from gpu.compiler.binary import Binary
 from gpu.errors import Code, Failure
 from gpu.pipeline.actions import Task
 from gpu.pipeline.expressions import names_in
+from gpu.pipeline.graph_key import GraphKey, size_names
 from gpu.pipeline.model import STATUS, Parsed, Tensor
-from gpu.pipeline.outline import Outline, size_names
 from gpu.pipeline.plan import (
     Address,
     Alarm,
@@ -95,9 +95,9 @@ class Program:
         self._shapes = ShapeReader(self._uploads, self.dims)
         self._shape_checks = open_checks(self._shapes.requirements, None)
         self._tasks = tasks
-        self._outline = Outline.of(tasks, set(self.dims), set(self.structural))
+        self._graph_key = GraphKey.of(tasks, set(self.dims), set(self.structural))
         self._max_nodes = max_nodes
-        self.slow_layout = self._outline.effort + len(self._types) > _QUICK_SIZES
+        self.slow_layout = self._graph_key.effort + len(self._types) > _QUICK_SIZES
         """Whether `layout` may take more than about a millisecond."""
 
     def check_scalars(self, given: Mapping[str, object]) -> tuple[int | float, ...]:
@@ -153,7 +153,7 @@ class Program:
             region = _region(names[0], tensor, values, 0)
             sizes.append(region.shape)
             device_size += len(names) * region.size
-        nodes = self._outline.survey(values, sizes, self._max_nodes, self._max_nodes)
+        nodes = self._graph_key.survey(values, sizes, self._max_nodes, self._max_nodes)
 
         inputs, end = _regions(
             self._uploads, self._lane, values, struct.calcsize(self.scalar_format)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from gpu.driver.interface import Kernel, Memcpy, Memset, Work
 from gpu.pipeline.plan import Address, Block, Condition, Conditional, Copy, Fill, Home, Launch, Node
-from gpu.runtime.resident import Addresses, Resident
+from gpu.runtime.loaded_program import Addresses, LoadedProgram
 
 _POINTER = struct.Struct("<Q")
 _CONDITION = struct.Struct("<QQ")
@@ -25,7 +25,7 @@ def walk(block: Block) -> Iterator[Node]:
 
 @dataclass
 class Binding:
-    resident: Resident
+    loaded: LoadedProgram
     addresses: Addresses
     conditions: dict[Condition, int] = field(default_factory=dict)
 
@@ -38,7 +38,7 @@ class Binding:
         if isinstance(op, Fill):
             return Memset(self.address(op.target), op.value, op.width, op.elements)
         args = tuple(map(self._argument, op.args))
-        return Kernel(self.resident.function(op), op.grid, op.block, op.shared, args, op.read_only)
+        return Kernel(self.loaded.function(op), op.grid, op.block, op.shared, args, op.read_only)
 
     def node_work(self, op: Launch | Copy | Fill) -> Work:
         """The same, in the form that is quickest in a graph."""
@@ -46,7 +46,7 @@ class Binding:
         # A variable may be `__constant__`, whose cache need not see a kernel's stores.
         if isinstance(op, Launch) or op.target.home is Home.VARIABLE:
             return work
-        return self.resident.movers.quickest(work)
+        return self.loaded.copy_kernels.quickest(work)
 
     def _argument(self, argument: bytes | Address | Condition) -> bytes:
         if isinstance(argument, bytes):

@@ -19,9 +19,9 @@ class EagerLane(Lane):
 
     def run(self, lane: int, launches: int, move: StateMove) -> FinishedEagerly:
         started = perf_counter_ns()
-        block = self.resident.program.plan(self._requested_values(), self.layout).nodes
+        block = self.loaded.program.plan(self._requested_values(), self.layout).nodes
         if move is not STATELESS:
-            self.resident.load_state(move, self.stream)
+            self.loaded.load_state(move, self.stream)
         self._findings: dict[tuple[Any, ...], dict[str, Any]] = {}
         for _ in range(launches):
             self._driver.take_stdout()
@@ -30,10 +30,10 @@ class EagerLane(Lane):
             if self.layout.status is not None:
                 self._raise_alarm(self.layout.status)
         if move is not STATELESS:
-            self.resident.store_state(move, self.stream)
+            self.loaded.store_state(move, self.stream)
             with failing_as(Code.DeviceToHost):
                 self._driver.synchronize(self.stream)
-            self.resident.stamp = move.next_stamp
+            self.loaded.stamp = move.next_stamp
         stdout, findings = self._driver.take_stdout(), list(self._findings.values())
         return FinishedEagerly(lane, perf_counter_ns() - started, stdout, findings)
 
@@ -54,7 +54,7 @@ class EagerLane(Lane):
         decision = ctypes.c_uint32()
         source = self._binding.address(conditional.decision)
         with failing_as(Code.DeviceToHost):
-            self.resident.memory.copy(Memcpy(ctypes.addressof(decision), source, 4))
+            self.loaded.memory.copy(Memcpy(ctypes.addressof(decision), source, 4))
         return bool(decision.value)
 
     def _run_node(self, node: Node) -> None:

@@ -12,8 +12,8 @@ from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Home, Launch, Layout, Values
 from gpu.runtime.binding import Binding, walk
 from gpu.runtime.executable import Executable
+from gpu.runtime.loaded_program import LoadedProgram
 from gpu.runtime.messages import STATELESS, Site, StateMove
-from gpu.runtime.resident import Resident
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
@@ -26,33 +26,33 @@ _LAUNCHES_QUEUED = 64
 class Lane:
     """What graph and eager lanes have in common: the plan, and memory for it."""
 
-    def __init__(self, resident: Resident, values: Values, layout: Layout, staging: int) -> None:
-        self.resident = resident
+    def __init__(self, loaded: LoadedProgram, values: Values, layout: Layout, staging: int) -> None:
+        self.loaded = loaded
         self.layout = layout
-        self.plan = resident.program.plan(values, layout)
+        self.plan = loaded.program.plan(values, layout)
         self.site: Site | None = None
         """The kernel that is running, where that can be known."""
-        self._driver = driver = resident.driver
+        self._driver = driver = loaded.driver
         self._values = values
-        self._staging = memoryview(resident.arena.memory)[staging : staging + layout.size]
-        self._scalars = self._staging[: struct.calcsize(resident.program.scalar_format)]
+        self._staging = memoryview(loaded.arena.memory)[staging : staging + layout.size]
+        self._scalars = self._staging[: struct.calcsize(loaded.program.scalar_format)]
 
         with transaction() as self._undo:
-            addresses = resident.addresses.copy()
+            addresses = loaded.addresses.copy()
             for name, size in self.plan.tensors.items():
-                addresses[Home.LANE, name] = resident.memory.allocate(name, size, self._undo)
-            self._host = host = resident.arena.address + staging
-            addresses[Home.STAGING, ""] = resident.memory.pin("staging", host, layout.size)
-            self._undo.callback(resident.memory.unpin, host)
+                addresses[Home.LANE, name] = loaded.memory.allocate(name, size, self._undo)
+            self._host = host = loaded.arena.address + staging
+            addresses[Home.STAGING, ""] = loaded.memory.pin("staging", host, layout.size)
+            self._undo.callback(loaded.memory.unpin, host)
             with failing_as(Code.StreamCreate):
                 self.stream = driver.create_stream()
             self._undo.callback(driver.destroy_stream, self.stream)
-            self._binding = Binding(resident, addresses)
+            self._binding = Binding(loaded, addresses)
 
             sites = set()
             for node in walk(self.plan.nodes):
                 if isinstance(node.op, Launch):
-                    resident.allow_shared(node.op)
+                    loaded.allow_shared(node.op)
                     sites.add(Site(node.step, node.op.kernel))
             self.only_kernel = sites.pop() if len(sites) == 1 else None
 
@@ -69,14 +69,14 @@ class Lane:
             ctypes.memset(self._host + region.offset, _JUNK, region.size)
 
     def _requested_values(self) -> Values:
-        program = self.resident.program
+        program = self.loaded.program
         scalars = struct.unpack(program.scalar_format, self._scalars)
         return {**self._values, **dict(zip(program.scalars, scalars, strict=True))}
 
     def _raise_alarm(self, status: int) -> None:
         (number,) = _STATUS.unpack_from(self._staging, status)
         if number:
-            alarms = self.resident.program.alarms
+            alarms = self.loaded.program.alarms
             if number > len(alarms):
                 raise Failure(Code.GraphLaunch, "a kernel wrote outside its tensors", status=422)
             code, step, detail, members = alarms[number - 1]
@@ -88,18 +88,18 @@ class GraphLane(Lane):
 
     def __init__(
         self,
-        resident: Resident,
+        loaded: LoadedProgram,
         values: Values,
         layout: Layout,
         staging: int,
         spare: Executable | None = None,
     ) -> None:
         """Reuses `spare` if it can. `executable` outlives the lane: the caller closes it."""
-        super().__init__(resident, values, layout, staging)
+        super().__init__(loaded, values, layout, staging)
         self.started = 0
         self._launches = 0
         self._move = STATELESS
-        program = resident.program
+        program = loaded.program
         self._patched = struct.pack(program.scalar_format, *(values[n] for n in program.scalars))
         self._users: defaultdict[str, list[int]] = defaultdict(list)
         for index, node in enumerate(walk(self.plan.nodes)):
@@ -122,7 +122,7 @@ class GraphLane(Lane):
             if self._scalars != self._patched:
                 self._patch()
             if move is not STATELESS:
-                self.resident.load_state(move, self.stream)
+                self.loaded.load_state(move, self.stream)
             self._launch()
         except DriverError as error:
             raise translate(error, Code.GraphLaunch) from error
@@ -141,7 +141,7 @@ class GraphLane(Lane):
                 self._launch()
             return False
         if self._move is not STATELESS:
-            self.resident.stamp = self._move.next_stamp
+            self.loaded.stamp = self._move.next_stamp
         return True
 
     def _launch(self) -> None:
@@ -153,12 +153,12 @@ class GraphLane(Lane):
                 self._driver.launch(self.executable.handle, self.stream)
                 self._launches -= 1
         if not self._launches and self._move is not STATELESS:
-            self.resident.store_state(self._move, self.stream)
+            self.loaded.store_state(self._move, self.stream)
 
     def _patch(self) -> None:
         scalars, values = bytes(self._scalars), self._requested_values()
         stale: set[int] = set()
-        for position, name in enumerate(self.resident.program.scalars):
+        for position, name in enumerate(self.loaded.program.scalars):
             # By their bytes, since NaN differs from itself and -0.0 equals 0.0.
             where = slice(position * _SCALAR_SIZE, (position + 1) * _SCALAR_SIZE)
             if scalars[where] != self._patched[where]:

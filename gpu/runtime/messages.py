@@ -49,7 +49,7 @@ def frame(message: object) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-# To the nursery
+# To the fork server
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,16 @@ from queue import SimpleQueue
 from time import perf_counter_ns
 from typing import NoReturn
 
-from gpu.driver.devices import open_device
+from gpu.devices import open_device
 from gpu.driver.faults import FaultyDriver
 from gpu.driver.interface import Driver, DriverError
 from gpu.errors import Code, Failure
-from gpu.pauses import shorten_pauses
+from gpu.process.pauses import shorten_pauses
 from gpu.runtime.arena import Arena
+from gpu.runtime.commands import CommandHandler
+from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.lane import GraphLane
-from gpu.runtime.lull import Lulls, PatientDriver
 from gpu.runtime.messages import (
     FINISHED,
     LENGTH,
@@ -38,9 +39,8 @@ from gpu.runtime.messages import (
     WorkerSettings,
     frame,
 )
-from gpu.runtime.movers import Movers
+from gpu.runtime.quiescer import Quiescer, QuiescingDriver
 from gpu.runtime.translate import failing_as, poisons_context, translate
-from gpu.runtime.workshop import Workshop
 
 _SPIN_NS = 200_000
 """How long to poll before sleeping. Waking a process costs more than a small replay."""
@@ -52,7 +52,7 @@ def serve(
 ) -> None:
     """Runs until the server hangs up or kills us."""
     shorten_pauses()
-    lulls = Lulls()
+    quiescer = Quiescer()
     try:
         with failing_as(Code.DeviceInit):
             driver = open_device(
@@ -61,16 +61,16 @@ def serve(
                 shuffle=settings.shake,
                 checking=settings.checking,
             )
-            movers = Movers(driver, driver.info.small_copy)
+            copy_kernels = CopyKernels(driver, driver.info.small_copy)
             if settings.allow_faults:
                 driver = FaultyDriver(driver, arena.take_fault)
-            driver = PatientDriver(driver, lulls)
+            driver = QuiescingDriver(driver, quiescer)
             driver.attach_thread()
-            workshop = Workshop(driver, arena, movers, settings.memory_limit)
+            handler = CommandHandler(driver, arena, copy_kernels, settings.memory_limit)
     except Failure as failure:
         control.sendall(frame(Answer(failure)))
         return
-    _Worker(driver, workshop, lulls, control, records, settings.shake).run()
+    _Worker(driver, handler, quiescer, control, records, settings.shake).run()
 
 
 def _vital(job: Callable[[], None]) -> NoReturn:
@@ -100,15 +100,15 @@ class _Worker:
     def __init__(
         self,
         driver: Driver,
-        workshop: Workshop,
-        lulls: Lulls,
+        handler: CommandHandler,
+        quiescer: Quiescer,
         control: socket.socket,
         records: socket.socket,
         shake: bool,
     ) -> None:
         self._driver = driver
-        self._workshop = workshop
-        self._lulls = lulls
+        self._handler = handler
+        self._quiescer = quiescer
         self._control = control
         self._records = records
         self._shake = shake
@@ -120,8 +120,8 @@ class _Worker:
     def run(self) -> None:
         for job in (self._listen, self._build):
             threading.Thread(target=_vital, args=[job], name=job.__name__, daemon=True).start()
-        records, lulls = self._records, self._lulls
-        arrivals, wakers = _poller(records), _poller(records, lulls.bell)
+        records, quiescer = self._records, self._quiescer
+        arrivals, wakers = _poller(records), _poller(records, quiescer.wakeup)
         unread = b""
         last_active = whole = 0
         while True:
@@ -138,9 +138,9 @@ class _Worker:
             if self._running and (finished := self._poll()):
                 records.sendall(finished)
                 last_active = perf_counter_ns()
-            if lulls.wanted:
+            if quiescer.wanted:
                 oldest = next(iter(self._running.values()), None)
-                lulls.offer(oldest.started if oldest else None, self._drain)
+                quiescer.offer(oldest.started if oldest else None, self._drain)
             quiet = perf_counter_ns() - last_active
             # Records in batches mean a busy server, which has more use for the core than we do.
             if quiet < _SPIN_NS and (self._running or whole <= START.size):
@@ -160,7 +160,7 @@ class _Worker:
         return not self._running
 
     def _start(self, number: int, launches: int, move: StateMove) -> None:
-        lane = self._workshop.lanes[number]
+        lane = self._handler.lanes[number]
         try:
             if self._shake:
                 with failing_as(Code.GraphLaunch):
@@ -192,7 +192,7 @@ class _Worker:
         """The server takes the lane back, so nothing may be left running on it."""
         if not poisons_context(failure):
             try:
-                self._driver.synchronize(self._workshop.lanes[number].stream)
+                self._driver.synchronize(self._handler.lanes[number].stream)
             except DriverError as error:
                 if poisons_context(later := translate(error, Code.GraphLaunch)):
                     failure = later
@@ -205,7 +205,7 @@ class _Worker:
             while header := messages.read(LENGTH.size):
                 message = pickle.loads(messages.read(*LENGTH.unpack(header)))
                 if isinstance(message, Locate):
-                    self._send(Located(self._workshop.lanes[message.lane].site))
+                    self._send(Located(self._handler.lanes[message.lane].site))
                 else:
                     self._commands.put(message)
 
@@ -213,11 +213,11 @@ class _Worker:
         self._driver.attach_thread()
         self._answer(None)
         while True:
-            self._obey(self._commands.get())
+            self._execute(self._commands.get())
 
-    def _obey(self, command: Command) -> None:
+    def _execute(self, command: Command) -> None:
         try:
-            outcome = self._workshop.obey(command)
+            outcome = self._handler.execute(command)
         except Failure as failure:
             if poisons_context(failure):
                 self._give_up(failure)
@@ -225,15 +225,15 @@ class _Worker:
         except Exception as error:
             traceback.print_exc()
             outcome = Failure(Code.Internal, f"the worker raised {error!r}")
-        self._lulls.end()
+        self._quiescer.end()
         self._answer(outcome)
 
     def _answer(self, value: object) -> None:
-        memory = self._workshop.memory
+        memory = self._handler.memory
         self._send(Answer(value, memory.used, memory.limit))
 
     def _give_up(self, failure: Failure) -> NoReturn:
-        misused = self._workshop.memory.allocations.get(failure.members.pop("allocation", None))
+        misused = self._handler.memory.allocations.get(failure.members.pop("allocation", None))
         if misused:
             failure.members["field"] = misused.field
             failure.detail = failure.detail.replace("of the tensor", f"of '{misused.field}'")

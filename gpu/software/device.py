@@ -13,13 +13,13 @@ from gpu.driver.calls import enqueue_call
 from gpu.driver.interface import DeviceInfo, DriverError, Finding, NodeKind, Work
 from gpu.driver.status import Status
 from gpu.software import module
+from gpu.software.command_buffer import CommandBuffer
 from gpu.software.executable import Executable
 from gpu.software.executor import Executor, native_code
 from gpu.software.graphs import Graphs
 from gpu.software.handles import Handles, Refused
 from gpu.software.resources import Resources
 from gpu.software.streams import Captures, Event, Stream
-from gpu.software.tape import Tape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -152,7 +152,7 @@ class SoftwareDevice:
             self._captures.add(target, lambda: self.resources.node_op(work))
             return
         op = self.resources.op(work)
-        self._executor.push(target.queue, Tape(op.code, op.cost))
+        self._executor.push(target.queue, CommandBuffer(op.code, op.cost))
         if op.is_pageable:  # As on a GPU, the caller may reuse such memory once this returns.
             self._executor.wait(target.queue)
             self._check_context()
@@ -263,7 +263,7 @@ class SoftwareDevice:
 
     @_call("cuGraphUpload")
     def upload(self, executable: int, stream: int) -> None:
-        """The tape is ready as it is, so this only checks the call."""
+        """The command buffer is ready as it is, so this only checks the call."""
         _, target = self._execs[executable], self._streams[stream]
         if target.capture:
             self._captures.forbid_unsafe(target)

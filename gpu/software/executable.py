@@ -1,4 +1,4 @@
-"""An instantiated graph: a snapshot of its nodes, flattened to a tape."""
+"""An instantiated graph: a snapshot of its nodes, flattened to a command buffer."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from gpu.driver.interface import Memset
 from gpu.driver.status import Status
-from gpu.software import tape
+from gpu.software import command_buffer
+from gpu.software.command_buffer import CommandBuffer
 from gpu.software.executor import Executor, Queue
 from gpu.software.graphs import Condition, Conditional, Graph, Node
 from gpu.software.handles import Refused, invalid
 from gpu.software.resources import Op, Resource, Resources
-from gpu.software.tape import Tape
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +21,7 @@ class _Step:
     after: tuple[int, ...]
     op: Op
     offset: int = 0
-    """Where its op is on the tape."""
+    """Where its op is on the command buffer."""
 
 
 @dataclass(eq=False, slots=True)
@@ -57,8 +57,8 @@ def _lay_out(block: _Block, code: bytearray, rng: random.Random | None) -> int:
     """Appends the block's ops to `code`, and returns their cost."""
 
     def reserve_jump() -> int:
-        code.extend(bytes(tape.JUMP_SIZE))
-        return len(code) - tape.JUMP_SIZE
+        code.extend(bytes(command_buffer.JUMP_SIZE))
+        return len(code) - command_buffer.JUMP_SIZE
 
     cost = 0
     for step in _random_order(block, rng) if rng else block:
@@ -68,13 +68,15 @@ def _lay_out(block: _Block, code: bytearray, rng: random.Random | None) -> int:
             cost += step.op.cost
             continue
         test = reserve_jump()
-        cost += _lay_out(step.bodies[0], code, rng) + (tape.UNBOUNDED if step.loop else 0)
+        cost += _lay_out(step.bodies[0], code, rng) + (command_buffer.UNBOUNDED if step.loop else 0)
         leave = reserve_jump()
         otherwise = len(code)
         for body in step.bodies[1:]:
             cost += _lay_out(body, code, rng)
-        code[test : test + tape.JUMP_SIZE] = tape.jump_unless(step.condition.host, otherwise - test)
-        code[leave:otherwise] = tape.jump((test if step.loop else len(code)) - leave)
+        code[test : test + command_buffer.JUMP_SIZE] = command_buffer.jump_unless(
+            step.condition.host, otherwise - test
+        )
+        code[leave:otherwise] = command_buffer.jump((test if step.loop else len(code)) - leave)
     return cost
 
 
@@ -124,7 +126,7 @@ class Executable:
         self._check_uses()
         self._conditions: list[Condition] = []
         self._hold(graph.conditions)
-        self._tape = self._launched = self._assemble()
+        self._commands = self._launched = self._assemble()
         self._queue = Queue()
         graph.live_execs += 1
 
@@ -141,7 +143,7 @@ class Executable:
         if queue is not self._queue:  # An exec never overlaps itself.
             self._executor.follow(queue, self._executor.mark(self._queue, self._launched))
             self._queue = queue
-        self._launched = self._assemble(self._rng) if self._rng else self._tape
+        self._launched = self._assemble(self._rng) if self._rng else self._commands
         self._executor.push(queue, self._launched)
 
     def patch(self, node: Node, op: Op) -> None:
@@ -170,7 +172,7 @@ class Executable:
         self._releases_seen = -1
         self._mirrored_size = graph.size if graph is self._source else None
         self._hold(graph.conditions)
-        self._tape = self._assemble()
+        self._commands = self._assemble()
         return True
 
     def _take_edits(self, graph: Graph) -> bool:
@@ -192,14 +194,14 @@ class Executable:
         old, step.op = step.op, op
         self._uses.update(op.uses)
         if self._rng:
-            return  # Each launch assembles its own tape.
+            return  # Each launch assembles its own command buffer.
         if len(op.code) != len(old.code):
-            self._tape = self._assemble()
+            self._commands = self._assemble()
             return
-        if self._tape is self._launched and (self._queue.put_off or self._queue.runner):
-            self._tape = self._tape.clone()  # Launches already queued keep their values.
-        self._tape.overwrite(step.offset, op.code)
-        self._tape.cost += op.cost - old.cost
+        if self._commands is self._launched and (self._queue.put_off or self._queue.runner):
+            self._commands = self._commands.clone()  # Launches already queued keep their values.
+        self._commands.overwrite(step.offset, op.code)
+        self._commands.cost += op.cost - old.cost
 
     def _snapshot(self, graph: Graph) -> _Block:
         block: _Block = []
@@ -213,10 +215,10 @@ class Executable:
                 block.append(_Choice(node.after, action.condition, action.loop, bodies))
         return block
 
-    def _assemble(self, rng: random.Random | None = None) -> Tape:
-        code = bytearray().join(tape.fill(c.host, 0, 4, 1) for c in self._conditions)
+    def _assemble(self, rng: random.Random | None = None) -> CommandBuffer:
+        code = bytearray().join(command_buffer.fill(c.host, 0, 4, 1) for c in self._conditions)
         cost = _lay_out(self._block, code, rng)
-        return Tape(code, cost + tape.OP_COST * (1 + len(self._conditions)))
+        return CommandBuffer(code, cost + command_buffer.OP_COST * (1 + len(self._conditions)))
 
     def _check_uses(self) -> None:
         """A GPU would read freed memory or code; here that is an error."""

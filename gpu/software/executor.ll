@@ -1,10 +1,10 @@
-; The native half of executor.py: runs tapes, and never needs the GIL.
+; The native half of executor.py: runs command buffers, and never needs the GIL.
 
-; An op of a tape, as tape.py packs it: kind, length in bytes, and five operands.
+; An op of a command buffer, as command_buffer.py packs it: kind, length in bytes, and five operands.
 %Op = type { i32, i32, i64, i64, i64, i64, i64 }
 ; The scratch of the first thread that faulted, and the grid that helpers may join.
 %Device = type { ptr, ptr }
-; The next job of its runner, a tape, a job to wait for, and whether it is done.
+; The next job of its runner, a command buffer, a job to wait for, and whether it is done.
 %Job = type { ptr, ptr, ptr, i64 }
 ; A kernel's op, its next unclaimed block, and how many helpers are at work on it.
 %Grid = type { ptr, i64, i64 }
@@ -24,12 +24,12 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 
-; Runs a tape to its end, or until any kernel of the device has faulted.
-define void @run(ptr %device, ptr %tape, ptr %scratch) {
+; Runs a command buffer to its end, or until any kernel of the device has faulted.
+define void @run(ptr %device, ptr %commands, ptr %scratch) {
 start:
   br label %fetch
 fetch:
-  %op = phi ptr [ %tape, %start ], [ %following, %next ], [ %target, %jump ]
+  %op = phi ptr [ %commands, %start ], [ %following, %next ], [ %target, %jump ]
   %faulted = call i1 @faulted(ptr %device)
   br i1 %faulted, label %end, label %decode
 decode:
@@ -104,9 +104,9 @@ wait:
   call void @await(ptr %device, ptr %after)
   br label %work
 work:
-  %tape.at = getelementptr %Job, ptr %job, i64 0, i32 1
-  %tape = load ptr, ptr %tape.at
-  call void @run(ptr %device, ptr %tape, ptr %scratch)
+  %commands.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %commands = load ptr, ptr %commands.at
+  call void @run(ptr %device, ptr %commands, ptr %scratch)
   %done.at = getelementptr %Job, ptr %job, i64 0, i32 3
   store atomic i64 1, ptr %done.at release, align 8
   call void @announce()

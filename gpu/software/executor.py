@@ -1,4 +1,4 @@
-"""Runs the streams' tapes, each stream's in order.
+"""Runs the streams' command buffers, each stream's in order.
 
 Handing work to another thread costs more than most small graphs do. So work that is sure to end
 soon waits in its queue, and the first call that asks after it runs it. All other work goes to a
@@ -18,18 +18,18 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int64, c_void_p
 from pathlib import Path
 
+from gpu.software.command_buffer import CORES, UNBOUNDED, CommandBuffer
 from gpu.software.jit import Library, compile_ir
 from gpu.software.module import Scratch
-from gpu.software.tape import CORES, UNBOUNDED, Tape
 
 _QUICK_COST = 64_000_000
 """About a millisecond or two of vectorized code."""
 _TIMED_COST = 2_000_000
 _SLOW_SECONDS = 0.003
 _SLOW_RUNS = 3
-"""A tape that is slow this often in a row goes to a runner from then on."""
+"""A command buffer that is slow this often in a row goes to a runner from then on."""
 
-_NOTHING = Tape(b"", 0)
+_NOTHING = CommandBuffer(b"", 0)
 _libc = ctypes.PyDLL(None)  # Keeps the GIL: getting it back can take milliseconds.
 
 
@@ -57,18 +57,18 @@ class _DeviceState(ctypes.Structure):
 
 
 class _JobState(ctypes.Structure):
-    _fields_ = [("next", c_void_p), ("tape", c_void_p), ("after", c_void_p), ("done", c_int64)]
+    _fields_ = [("next", c_void_p), ("commands", c_void_p), ("after", c_void_p), ("done", c_int64)]
 
 
 class Job:
-    """A tape in a runner's hands. It keeps alive all that the runner will read."""
+    """A command buffer in a runner's hands. It keeps alive all that the runner will read."""
 
-    __slots__ = ("address", "after", "state", "tape")
+    __slots__ = ("address", "after", "commands", "state")
 
-    def __init__(self, tape: Tape, after: Job | None = None) -> None:
-        self.tape = tape
+    def __init__(self, commands: CommandBuffer, after: Job | None = None) -> None:
+        self.commands = commands
         self.after = after
-        self.state = _JobState(None, tape.address, after.address if after else None)
+        self.state = _JobState(None, commands.address, after.address if after else None)
         self.address: int = ctypes.addressof(self.state)
 
 
@@ -91,17 +91,17 @@ class _Runner:
         jobs = self.jobs
         while jobs and self._native.is_done(jobs[0].address):
             self._finished = jobs.popleft()
-            self._finished.tape, self._finished.after = _NOTHING, None
+            self._finished.commands, self._finished.after = _NOTHING, None
         return not jobs
 
 
 class Queue:
-    """A stream's unfinished work: either tapes put off until someone asks, or a runner's jobs."""
+    """A stream's unfinished work: command buffers put off until asked for, or a runner's jobs."""
 
     __slots__ = ("cost", "put_off", "runner")
 
     def __init__(self) -> None:
-        self.put_off: list[Tape] = []
+        self.put_off: list[CommandBuffer] = []
         self.cost = 0
         self.runner: _Runner | None = None
 
@@ -133,15 +133,15 @@ class Executor:
                 for _ in range(CORES - 1):
                     _start("helper", self._native.help, self._device, self._new_scratch().address)
 
-    def push(self, queue: Queue, tape: Tape) -> None:
+    def push(self, queue: Queue, commands: CommandBuffer) -> None:
         with self._lock:
             self._active.add(queue)
-            cost = queue.cost + tape.cost
+            cost = queue.cost + commands.cost
             if cost <= _QUICK_COST and queue.runner is None:
-                queue.put_off.append(tape)
+                queue.put_off.append(commands)
                 queue.cost = cost
             else:
-                self._submit(queue, Job(tape))
+                self._submit(queue, Job(commands))
 
     def poll(self, queue: Queue) -> bool:
         """Whether all of the queue's work is done."""
@@ -154,10 +154,10 @@ class Executor:
             self._native.wait(self._device, job.address)
             self.poll(queue)
 
-    def mark(self, queue: Queue, tape: Tape | None = None) -> Job | None:
-        """The queue's last unfinished job, or the last that runs `tape`."""
+    def mark(self, queue: Queue, commands: CommandBuffer | None = None) -> Job | None:
+        """The queue's last unfinished job, or the last that runs `commands`."""
         with self._lock:
-            return self._mark(queue, tape)
+            return self._mark(queue, commands)
 
     def follow(self, queue: Queue, job: Job | None) -> None:
         """Has the queue's later work wait for `job`."""
@@ -192,11 +192,11 @@ class Executor:
 
     def _poll(self, queue: Queue) -> bool:
         if queue.put_off:
-            for tape in queue.put_off:
-                if tape.cost < _TIMED_COST:
-                    self._run(self._device, tape.address, self._own_scratch)
+            for commands in queue.put_off:
+                if commands.cost < _TIMED_COST:
+                    self._run(self._device, commands.address, self._own_scratch)
                 else:
-                    self._run_timed(tape)
+                    self._run_timed(commands)
             queue.put_off.clear()
             queue.cost = 0
         elif runner := queue.runner:
@@ -207,24 +207,26 @@ class Executor:
         self._active.discard(queue)
         return True
 
-    def _run_timed(self, tape: Tape) -> None:
+    def _run_timed(self, commands: CommandBuffer) -> None:
         began = time.thread_time()
-        self._run(self._device, tape.address, self._own_scratch)
-        tape.slow_runs = tape.slow_runs + 1 if time.thread_time() - began > _SLOW_SECONDS else 0
-        if tape.slow_runs == _SLOW_RUNS:
-            tape.cost += UNBOUNDED
+        self._run(self._device, commands.address, self._own_scratch)
+        commands.slow_runs = (
+            commands.slow_runs + 1 if time.thread_time() - began > _SLOW_SECONDS else 0
+        )
+        if commands.slow_runs == _SLOW_RUNS:
+            commands.cost += UNBOUNDED
 
-    def _mark(self, queue: Queue, tape: Tape | None = None) -> Job | None:
+    def _mark(self, queue: Queue, commands: CommandBuffer | None = None) -> Job | None:
         if self._poll(queue) or queue.runner is None:
             return None
         jobs = reversed(queue.runner.jobs)
-        return next((job for job in jobs if tape is None or job.tape is tape), None)
+        return next((job for job in jobs if commands is None or job.commands is commands), None)
 
     def _submit(self, queue: Queue, job: Job) -> None:
         if queue.runner is None:
             queue.runner = self._lease_runner()
-            for tape in queue.put_off:
-                queue.runner.submit(Job(tape))
+            for commands in queue.put_off:
+                queue.runner.submit(Job(commands))
             queue.put_off.clear()
             queue.cost = 0
         queue.runner.submit(job)

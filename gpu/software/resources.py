@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpu.driver.interface import DeviceInfo, Kernel, Memcpy, Memset, Work
 from gpu.driver.status import Status
-from gpu.software import tape
+from gpu.software import command_buffer
 from gpu.software.executor import Executor
 from gpu.software.handles import Handles, Refused, invalid
 from gpu.software.memory import Memory, base_of, is_device, slot_of
@@ -189,12 +189,16 @@ class Resources:
         if not 0 <= shared <= function.dynamic_shared:
             raise invalid(f"{code.name} may have {function.dynamic_shared} bytes of dynamic shared")
         bounded = code.bounded and not self._checking
-        cost = tape.OP_COST + code.cost * blocks * threads if bounded else tape.UNBOUNDED
-        shared_out = blocks > 1 and cost > tape.WORTH_SHARING and not self._checking
+        cost = (
+            command_buffer.OP_COST + code.cost * blocks * threads
+            if bounded
+            else command_buffer.UNBOUNDED
+        )
+        shared_out = blocks > 1 and cost > command_buffer.WORTH_SHARING and not self._checking
         if shared_out:
             self._executor.start_helpers()
         record = code.pack(grid, block, shared, args, read_only)
-        op = tape.kernel(code.entry, record, blocks, shared_out=shared_out)
+        op = command_buffer.kernel(code.entry, record, blocks, shared_out=shared_out)
         return Op(work, op, cost, (function.module,), "kernel")
 
     def _copy_op(self, work: Memcpy) -> Op:
@@ -202,7 +206,10 @@ class Resources:
         source, source_owner = self._locate(work.source, work.size)
         if 0 < abs(target - source) < work.size:
             raise invalid("the two ends of a copy overlap, which a GPU leaves undefined")
-        op, cost = tape.copy(target, source, work.size), tape.OP_COST + work.size
+        op, cost = (
+            command_buffer.copy(target, source, work.size),
+            command_buffer.OP_COST + work.size,
+        )
         form = target_owner.on_host, source_owner.on_host
         return Op(work, op, cost, (target_owner, source_owner), form)
 
@@ -213,7 +220,10 @@ class Resources:
         target, owner = self._locate(address, width * elements)
         if owner is _PAGEABLE:
             raise invalid("the device cannot fill pageable memory")
-        op, cost = tape.fill(target, value, width, elements), tape.OP_COST + width * elements
+        op, cost = (
+            command_buffer.fill(target, value, width, elements),
+            command_buffer.OP_COST + width * elements,
+        )
         return Op(work, op, cost, (owner,), owner.on_host)
 
     def _locate(self, address: int, size: int) -> tuple[int, Resource]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpu
-from gpu.child import spawn
+from gpu.process.child import spawn
 from tests.harness import ROOT, eventually
 
 pytestmark = pytest.mark.host
@@ -45,7 +45,7 @@ def test_a_child_ends_with_its_parent(tmp_path):
     (tmp_path / "sleeper.py").write_text(
         "import os, time; os.write(2, b'%d\\n' % os.getpid()); time.sleep(100)"
     )
-    script = "from gpu.child import spawn; spawn('sleeper').wait()"
+    script = "from gpu.process.child import spawn; spawn('sleeper').wait()"
     env = {**os.environ, "PYTHONPATH": f"{ROOT}:{tmp_path}"}
     with subprocess.Popen(
         [sys.executable, "-c", script], env=env, stderr=subprocess.PIPE

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from gpu.compiler.compute.operations import OPERATIONS
+from gpu.compute.operations import OPERATIONS
 from gpu.pipeline.types import DTYPES
 from tests.compute.checking import check, pipeline, replay
 from tests.compute.reference import evaluate

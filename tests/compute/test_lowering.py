@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from gpu.compiler.compute import lower
-from gpu.compiler.compute.evaluate import ALIASES
-from gpu.compiler.compute.functions import FUNCTIONS
-from gpu.compiler.compute.operations import OPERATIONS
+from gpu.compute import lower
+from gpu.compute.evaluate import ALIASES
+from gpu.compute.functions import FUNCTIONS
+from gpu.compute.operations import OPERATIONS
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import parse
 from tests.compute.checking import pipeline

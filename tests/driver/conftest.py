@@ -1,6 +1,6 @@
 import pytest
 
-from gpu.driver.devices import open_device, select_devices
+from gpu.devices import open_device, select_devices
 from tests.driver.rig import SOURCE, Rig
 
 

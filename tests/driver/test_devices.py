@@ -3,8 +3,9 @@
 import pytest
 from cuda.bindings.driver import CUresult
 
-from gpu.driver import devices, status
-from gpu.driver.devices import find_device, select_devices
+from gpu import devices
+from gpu.devices import find_device, select_devices
+from gpu.driver import status
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 

@@ -11,7 +11,7 @@ import pytest
 from gpu.driver.interface import Memcpy, Memset
 from gpu.driver.status import Status
 from gpu.software import executor
-from gpu.software.tape import CORES
+from gpu.software.command_buffer import CORES
 from tests.driver.rig import refused
 from tests.harness import eventually
 

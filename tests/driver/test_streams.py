@@ -181,7 +181,7 @@ def test_printed_text_is_bounded_and_a_fault_is_late_and_sticky(binary, cache_di
     (tmp_path / "ptx").write_text(binary.ptx)
     script = f"""
         from pathlib import Path
-        from gpu.driver.devices import open_device, select_devices
+        from gpu.devices import open_device, select_devices
         from tests.driver.rig import Rig, refused
 
         driver = open_device(select_devices([{DEVICE!r}])[0], cache_dir=Path({str(cache_dir)!r}))

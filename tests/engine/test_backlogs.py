@@ -11,7 +11,7 @@ import pytest
 from app.engine import pipeline as generation
 from app.engine.pipeline import Pipeline, Queue
 from gpu.build import build
-from gpu.driver.devices import select_devices
+from gpu.devices import select_devices
 from gpu.errors import Code, Failure
 from tests.engine.pipelines import ENDLESS, HOG, SINNER, named
 from tests.engine.probes import queued

@@ -194,7 +194,7 @@ def test_a_kernel_fault_costs_a_worker_and_no_more(server):
 
 def test_gpus_are_selected_once_each(environment):
     script = (
-        "from gpu.driver.devices import select_devices as select\n"
+        "from gpu.devices import select_devices as select\n"
         "for specs in ['auto'], ['1', 'cuda'], ['E3:00', 'software']:\n"
         "    print(*(f'{device.kind}{device.ordinal}' for device in select(specs)))"
     )

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple, TypeAlias
 
-from gpu.compiler.compute.sizes import elements, strides
-from gpu.compiler.compute.values import INT64
+from gpu.compute.sizes import elements, strides
+from gpu.compute.values import INT64
 from gpu.pipeline.expressions import ONE, ZERO, Expression
 from gpu.pipeline.model import Scalar, Shape
 from gpu.pipeline.types import DType

@@ -12,16 +12,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from gpu.compiler.compute import views
-from gpu.compiler.compute.collectives import matmul
-from gpu.compiler.compute.elementwise import apply, cast
-from gpu.compiler.compute.functions import FUNCTIONS
-from gpu.compiler.compute.operations import OPERATIONS
-from gpu.compiler.compute.shaping import swapaxes, transpose
-from gpu.compiler.compute.sizes import check_simple, elements, never_negative
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import (
+from gpu.compute import views
+from gpu.compute.collectives import matmul
+from gpu.compute.elementwise import apply, cast
+from gpu.compute.functions import FUNCTIONS
+from gpu.compute.operations import OPERATIONS
+from gpu.compute.shaping import swapaxes, transpose
+from gpu.compute.sizes import check_simple, elements, never_negative
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Trace
+from gpu.compute.values import (
     BOOL,
     FLOAT64,
     INT64,

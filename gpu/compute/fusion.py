@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpu.compiler.compute.kernels import Elementwise, Kernel, Rows, kernel_for
-from gpu.compiler.compute.sizes import elements
-from gpu.compiler.compute.trace import Catalogue, Task
-from gpu.compiler.compute.values import Reduction
+from gpu.compute.kernels import Elementwise, Kernel, Rows, kernel_for
+from gpu.compute.sizes import elements
+from gpu.compute.trace import Catalogue, Task
+from gpu.compute.values import Reduction
 
 
 def fuse(tasks: Iterable[Task], catalogue: Catalogue) -> list[Kernel]:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpu.compiler.compute.elementwise import (
+from gpu.compute.elementwise import (
     apply,
     broadcast,
     cast,
@@ -15,12 +15,12 @@ from gpu.compiler.compute.elementwise import (
     same_size,
     where,
 )
-from gpu.compiler.compute.operations import is_half
-from gpu.compiler.compute.shaping import Axes, chosen_axes, expand_dims, ravel, swapaxes
-from gpu.compiler.compute.sizes import elements
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import (
+from gpu.compute.operations import is_half
+from gpu.compute.shaping import Axes, chosen_axes, expand_dims, ravel, swapaxes
+from gpu.compute.sizes import elements
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Trace
+from gpu.compute.values import (
     BOOL,
     FLOAT32,
     FLOAT64,
@@ -34,7 +34,7 @@ from gpu.compiler.compute.values import (
     count,
     number,
 )
-from gpu.compiler.compute.views import axis_of, reshaped
+from gpu.compute.views import axis_of, reshaped
 from gpu.pipeline.expressions import ONE, maximum, product
 from gpu.pipeline.types import DType, is_float
 

@@ -9,8 +9,8 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from gpu.compiler.compute.geometry import BLOCK, TILE, RowLaunch, row_launch
-from gpu.compiler.compute.kernels import (
+from gpu.compute.geometry import BLOCK, TILE, RowLaunch, row_launch
+from gpu.compute.kernels import (
     AlongRows,
     Elementwise,
     Kernel,
@@ -20,9 +20,9 @@ from gpu.compiler.compute.kernels import (
     Tiles,
     passes_for,
 )
-from gpu.compiler.compute.operations import held_as, is_half, stored_as
-from gpu.compiler.compute.scratch import Scratch
-from gpu.compiler.compute.terms import (
+from gpu.compute.operations import held_as, is_half, stored_as
+from gpu.compute.scratch import Scratch
+from gpu.compute.terms import (
     AlarmNumber,
     Atom,
     Digit,
@@ -33,7 +33,7 @@ from gpu.compiler.compute.terms import (
     Term,
     reachable,
 )
-from gpu.compiler.compute.trace import Catalogue
+from gpu.compute.trace import Catalogue
 from gpu.pipeline.expressions import ONE, ZERO, cdiv, integer
 from gpu.pipeline.model import STATUS, Argument, Reference, Scalar, Shape
 

@@ -8,21 +8,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from gpu.compiler.compute.collectives import COLLECTIVES
-from gpu.compiler.compute.elementwise import (
+from gpu.compute.collectives import COLLECTIVES
+from gpu.compute.elementwise import (
     apply,
     cast,
     clip,
     where,
 )
-from gpu.compiler.compute.shaping import SHAPING
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import (
+from gpu.compute.shaping import SHAPING
+from gpu.compute.trace import Trace
+from gpu.compute.values import (
     BOOL,
     Value,
     count,
 )
-from gpu.compiler.compute.views import axis_of
+from gpu.compute.views import axis_of
 from gpu.pipeline.expressions import Expression, cdiv, clog2
 from gpu.pipeline.types import DType
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from gpu.compiler.compute.elementwise import cast, loop_types, same_size
-from gpu.compiler.compute.evaluate import subscripted, tensor_of
-from gpu.compiler.compute.operations import OPERATIONS
-from gpu.compiler.compute.sizes import elements
-from gpu.compiler.compute.syntax import LoweringError, Statement, blaming
-from gpu.compiler.compute.trace import Task, Trace
-from gpu.compiler.compute.values import Load, Value, View, is_hidden
-from gpu.compiler.compute.views import stretched
+from gpu.compute.elementwise import cast, loop_types, same_size
+from gpu.compute.evaluate import subscripted, tensor_of
+from gpu.compute.operations import OPERATIONS
+from gpu.compute.sizes import elements
+from gpu.compute.syntax import LoweringError, Statement, blaming
+from gpu.compute.trace import Task, Trace
+from gpu.compute.values import Load, Value, View, is_hidden
+from gpu.compute.views import stretched
 from gpu.pipeline.expressions import ONE, names_in
 from gpu.pipeline.model import Tensor, spell
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from gpu.compiler.compute import assignment
-from gpu.compiler.compute.emit import Function, Module, Writer
-from gpu.compiler.compute.fusion import fuse
-from gpu.compiler.compute.kernels import Kernel
-from gpu.compiler.compute.scratch import Scratch
-from gpu.compiler.compute.syntax import Statement, blaming, statements_of
-from gpu.compiler.compute.trace import Catalogue, Trace
+from gpu.compute import assignment
+from gpu.compute.emit import Function, Module, Writer
+from gpu.compute.fusion import fuse
+from gpu.compute.kernels import Kernel
+from gpu.compute.scratch import Scratch
+from gpu.compute.syntax import Statement, blaming, statements_of
+from gpu.compute.trace import Catalogue, Trace
 from gpu.pipeline.model import (
     ComputeStep,
     IfStep,

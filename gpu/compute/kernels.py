@@ -10,9 +10,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpu.compiler.compute.operations import held_as, is_half, spell_literal
-from gpu.compiler.compute.sizes import elements, is_unit
-from gpu.compiler.compute.terms import (
+from gpu.compute.operations import held_as, is_half, spell_literal
+from gpu.compute.sizes import elements, is_unit
+from gpu.compute.terms import (
     AlarmNumber,
     Atom,
     Coordinates,
@@ -26,8 +26,8 @@ from gpu.compiler.compute.terms import (
     terms_in,
     unit_variables,
 )
-from gpu.compiler.compute.trace import Task
-from gpu.compiler.compute.values import (
+from gpu.compute.trace import Task
+from gpu.compute.values import (
     INT64,
     AlongAxes,
     Apply,

@@ -51,7 +51,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Outline:
+class Declarations:
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Storage] = field(default_factory=dict)
 
@@ -72,25 +72,25 @@ def malformed(reason: str, line: int | None = None) -> Failure:
     return Failure(Code.PtxLoad, f"the PTX is malformed: {log}", log=log)
 
 
-def read_outline(ptx: str) -> Outline:
+def read_declarations(ptx: str) -> Declarations:
     """`ptx` has no comments."""
     text = _NOT_A_STATEMENT.sub(
         lambda found: "\n" * found[0].count("\n"), re.sub(r'"[^"\n]*"', '""', ptx)
     )
-    outline = Outline()
+    declared = Declarations()
     start = 0
     try:
         while found := _PUNCTUATION.search(text, start):
-            start = _read_declaration(outline, text, start, found.start())
+            start = _read_declaration(declared, text, start, found.start())
         if text[start:].strip():
             raise _Malformed("the text ends inside this declaration")
     except _Malformed as error:
         line = text.count("\n", 0, len(text) - len(text[start:].lstrip())) + 1
         raise malformed(str(error), line) from None
-    return outline
+    return declared
 
 
-def _read_declaration(outline: Outline, text: str, start: int, stop: int) -> int:
+def _read_declaration(declared: Declarations, text: str, start: int, stop: int) -> int:
     """Reads the one whose first punctuation is at `stop`; returns where the next starts."""
     head = text[start:stop]
     if text[stop] == "}":
@@ -98,7 +98,7 @@ def _read_declaration(outline: Outline, text: str, start: int, stop: int) -> int
     if text[stop] == "{" and "=" not in head:
         end = _closing_brace(text, stop)
         if found := _FUNCTION.search(head):
-            outline.functions[found[2]] = _function(found, head, text[stop + 1 : end])
+            declared.functions[found[2]] = _function(found, head, text[stop + 1 : end])
         elif ".section" not in head:
             raise _Malformed("expected .entry or .func before '{'")
         return end + 1
@@ -106,7 +106,7 @@ def _read_declaration(outline: Outline, text: str, start: int, stop: int) -> int
     if end < 0:
         raise _Malformed("this declaration has no ';'")
     if not _FUNCTION.search(head) and (space := _SPACE.search(head)) and _TYPE.search(head):
-        outline.variables.update(_variables(space[1], text[start:end]))
+        declared.variables.update(_variables(space[1], text[start:end]))
     return end + 1
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from gpu.compiler.compute import operations
-from gpu.compiler.compute.operations import COMPARISONS, OPERATIONS
-from gpu.compiler.compute.sizes import is_unit
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import (
+from gpu.compute import operations
+from gpu.compute.operations import COMPARISONS, OPERATIONS
+from gpu.compute.sizes import is_unit
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Trace
+from gpu.compute.values import (
     BOOL,
     FLOAT16,
     FLOAT32,

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.values import BOOL, FLOAT32, FLOAT64, INT64, UINT64
+from gpu.compute.syntax import LoweringError
+from gpu.compute.values import BOOL, FLOAT32, FLOAT64, INT64, UINT64
 from gpu.pipeline.types import INTEGER_RANGES, DType, is_float
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu.compiler.compute.geometry import MAX_SPLIT_BLOCKS, WARP, RowLaunch
-from gpu.compiler.compute.kernels import AlongRows, Kernel
-from gpu.compiler.compute.sizes import elements
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Catalogue
-from gpu.compiler.compute.values import UINT32, UINT64, is_hidden
+from gpu.compute.geometry import MAX_SPLIT_BLOCKS, WARP, RowLaunch
+from gpu.compute.kernels import AlongRows, Kernel
+from gpu.compute.sizes import elements
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Catalogue
+from gpu.compute.values import UINT32, UINT64, is_hidden
 from gpu.pipeline.expressions import integer, names_in
 from gpu.pipeline.model import STATUS, Reference, Tensor
 

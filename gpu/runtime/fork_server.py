@@ -19,15 +19,15 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from gpu.child import die_with
-from gpu.driver.devices import preload, select_devices
+from gpu.devices import preload, select_devices
 from gpu.errors import Failure
+from gpu.process.child import die_with
 from gpu.runtime import worker
 from gpu.runtime.arena import Arena
 from gpu.runtime.messages import LIFE, Answer, Discover, WorkerSettings, frame
 
 
-class _Nursery:
+class ForkServer:
     def __init__(self, requests: socket.socket, arena: Arena) -> None:
         self._requests = requests
         self._arena = arena
@@ -58,10 +58,10 @@ class _Nursery:
         if isinstance(request, WorkerSettings):
             preload([request.device.kind])
         gc.freeze()  # Else a child's collector would touch, and so copy, every shared page.
-        nursery = os.getpid()
+        parent = os.getpid()
         pid = os.fork()
         if not pid:
-            die_with(nursery)
+            die_with(parent)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             ours = (self._requests, self._deaths, self._wakeup, lifeline, *self._lifelines.values())
@@ -102,4 +102,4 @@ class _Nursery:
 
 
 if __name__ == "__main__":
-    _Nursery(socket.socket(fileno=int(sys.argv[1])), Arena(int(sys.argv[2]))).run()
+    ForkServer(socket.socket(fileno=int(sys.argv[1])), Arena(int(sys.argv[2]))).run()

@@ -1,4 +1,4 @@
-"""A tape is work in the form that executor.ll runs: ops end to end, none tied to its position."""
+"""Work in the form that executor.ll runs: ops end to end, none tied to its position."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def jump_unless(condition: int, distance: int) -> bytes:
     return _op(_Kind.JUMP_UNLESS, condition, distance)
 
 
-class Tape:
+class CommandBuffer:
     __slots__ = ("_bytes", "address", "cost", "slow_runs")
 
     def __init__(self, ops: bytes | bytearray, cost: int) -> None:
@@ -80,9 +80,9 @@ class Tape:
         self.slow_runs = 0
         """How many runs in a row took far longer than `cost` suggests."""
 
-    def clone(self) -> Tape:
-        return Tape(self._bytes[: -len(_END)].tobytes(), self.cost)
+    def clone(self) -> CommandBuffer:
+        return CommandBuffer(self._bytes[: -len(_END)].tobytes(), self.cost)
 
     def overwrite(self, offset: int, op: bytes) -> None:
-        """Only while nothing runs the tape, and with an op as long as the old one."""
+        """Only while nothing runs the command buffer, and with an op as long as the old one."""
         self._bytes[offset : offset + len(op)] = op

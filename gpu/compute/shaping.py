@@ -9,18 +9,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gpu.compiler.compute import views
-from gpu.compiler.compute.elementwise import (
+from gpu.compute import views
+from gpu.compute.elementwise import (
     apply,
     cast,
     loop_types,
     same_size,
     where,
 )
-from gpu.compiler.compute.sizes import at_least_zero, elements
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import (
+from gpu.compute.sizes import at_least_zero, elements
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Trace
+from gpu.compute.values import (
     FLOAT64,
     INT64,
     Apply,
@@ -31,7 +31,7 @@ from gpu.compiler.compute.values import (
     count,
     number,
 )
-from gpu.compiler.compute.views import Slice, axes_of, axis_of, permuted, reshaped
+from gpu.compute.views import Slice, axes_of, axis_of, permuted, reshaped
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, maximum, product
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import DType

@@ -2,7 +2,7 @@
 
 On a GPU those calls wait for every running kernel, and until they return no other thread can
 launch. Made beside one long replay, they would stall all the short ones for as long as it lasts.
-So the building thread waits for a lull instead, and the replaying thread makes one when it can.
+So the building thread waits until the device is quiet, which the replaying thread arranges.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ _PATIENCE_GROWTH = 16
 _WAITING_CALLS = {"free", "unpin", "load_module", "unload_module", "function"}
 
 
-class Lulls:
+class Quiescer:
     def __init__(self) -> None:
         self.wanted = False
-        self.bell = os.eventfd(0)
+        self.wakeup = os.eventfd(0)
         """Readable while one is wanted, to wake the replaying thread."""
         self._begun = threading.Semaphore(0)
         self._over = threading.Event()
@@ -40,7 +40,7 @@ class Lulls:
         if perf_counter_ns() - self._began > _LENGTH_NS // 2:
             self.end()
             self._patience, self.wanted = _FIRST_PATIENCE_NS, True
-            os.eventfd_write(self.bell, 1)
+            os.eventfd_write(self.wakeup, 1)
             self._begun.acquire()
 
     def end(self) -> None:
@@ -57,27 +57,27 @@ class Lulls:
             self._gave_up = perf_counter_ns()
             self._patience *= _PATIENCE_GROWTH
             return
-        os.eventfd_read(self.bell)
+        os.eventfd_read(self.wakeup)
         self._over.clear()
         self._began, self.wanted = perf_counter_ns(), False
         self._begun.release()
         self._over.wait(_LENGTH_NS / 1e9)
 
 
-class PatientDriver:
-    """A driver whose calls that wait for the whole device first wait for a lull."""
+class QuiescingDriver:
+    """A driver whose calls that wait for the whole device first wait until it is quiet."""
 
-    def __init__(self, driver: Driver, lulls: Lulls) -> None:
+    def __init__(self, driver: Driver, quiescer: Quiescer) -> None:
         self._driver = driver
-        self._lulls = lulls
+        self._quiescer = quiescer
 
     def __getattr__(self, name: str) -> Any:
         """Runs once a name: any other call becomes the driver's own bound method."""
         member = getattr(self._driver, name)
 
-        def in_a_lull(*args: Any) -> Any:
-            self._lulls.wait()
+        def when_quiet(*args: Any) -> Any:
+            self._quiescer.wait()
             return member(*args)
 
-        setattr(self, name, in_a_lull if name in _WAITING_CALLS else member)
+        setattr(self, name, when_quiet if name in _WAITING_CALLS else member)
         return getattr(self, name)

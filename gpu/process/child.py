@@ -1,6 +1,6 @@
 """Starts a module of ours in a child Python that has no secrets and does not outlive its parent.
 
-The child runs this file as a script, which finds the package beside it and then runs the module.
+The child runs this file as a script, which finds the package around it and then runs the module.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _scrubbed_environment() -> dict[str, str]:
 
 def _import_own_package() -> None:
     """By location, since another `gpu` may come first on the path."""
-    location = os.path.join(os.path.dirname(__file__), "__init__.py")
+    location = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
     spec = importlib.util.spec_from_file_location("gpu", location)
     assert spec and spec.loader
     sys.modules["gpu"] = importlib.util.module_from_spec(spec)

@@ -37,11 +37,11 @@ def size_names(tasks: Iterable[Task]) -> Iterator[str]:
 class Loop:
     count: Count
     variable: str | None
-    body: Outline
+    body: GraphKey
 
 
 @dataclass(frozen=True)
-class Outline:
+class GraphKey:
     """One round of a list of tasks."""
 
     nodes: int
@@ -52,7 +52,7 @@ class Outline:
     """Each distinct loop, and how often it occurs."""
 
     @classmethod
-    def of(cls, tasks: Iterable[Task], dims: Set[str], structural: Set[str]) -> Outline:
+    def of(cls, tasks: Iterable[Task], dims: Set[str], structural: Set[str]) -> GraphKey:
         known = dims | structural
         nodes = 0
         checks: dict[Check, None] = {}

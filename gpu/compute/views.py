@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
-from gpu.compiler.compute.elementwise import broadcast, fit_size
-from gpu.compiler.compute.sizes import at_least_zero, elements, is_unit, never_negative
-from gpu.compiler.compute.syntax import LoweringError
-from gpu.compiler.compute.trace import Trace
-from gpu.compiler.compute.values import BOOL, INT64, Apply, Pick, Reshape, Value, View, count
+from gpu.compute.elementwise import broadcast, fit_size
+from gpu.compute.sizes import at_least_zero, elements, is_unit, never_negative
+from gpu.compute.syntax import LoweringError
+from gpu.compute.trace import Trace
+from gpu.compute.values import BOOL, INT64, Apply, Pick, Reshape, Value, View, count
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, maximum, minimum
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import is_integer

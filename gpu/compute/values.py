@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpu.compiler.compute.sizes import check_simple
-from gpu.compiler.compute.syntax import LoweringError
+from gpu.compute.sizes import check_simple
+from gpu.compute.syntax import LoweringError
 from gpu.pipeline.expressions import ONE, ZERO, Expression, integer
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import DTYPES, DType

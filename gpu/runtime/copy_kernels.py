@@ -46,7 +46,7 @@ def _ptx(name: str, width: int) -> str:
     return _KERNEL.format(name=name, block=_BLOCK, fetch=_FETCH[name].format(**sizes), **sizes)
 
 
-class Movers:
+class CopyKernels:
     """One set serves a whole context, and lasts as long."""
 
     def __init__(self, driver: Driver, limit: int) -> None:

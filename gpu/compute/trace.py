@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gpu.compiler.compute.syntax import LoweringError, Statement
-from gpu.compiler.compute.values import Load, Value, is_hidden
+from gpu.compute.syntax import LoweringError, Statement
+from gpu.compute.values import Load, Value, is_hidden
 from gpu.errors import Code
 from gpu.pipeline.expressions import Expression
 from gpu.pipeline.model import Input, Requirement, Shape, Tensor

@@ -7,24 +7,29 @@ from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Home, Launch
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena
+from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.messages import NOWHERE, StateMove
-from gpu.runtime.movers import Movers
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
 Addresses = dict[tuple[Home, str], int]
 
 
-class Resident:
+class LoadedProgram:
     def __init__(
-        self, program: Program, driver: Driver, memory: DeviceMemory, arena: Arena, movers: Movers
+        self,
+        program: Program,
+        driver: Driver,
+        memory: DeviceMemory,
+        arena: Arena,
+        copy_kernels: CopyKernels,
     ) -> None:
         self.program = program
         self.driver = driver
         self.memory = memory
         self.arena = arena
-        self.movers = movers
+        self.copy_kernels = copy_kernels
         self.addresses: Addresses = {}
         self.stamp = 0
         """That of the state which the device holds; 0 while it is undefined."""

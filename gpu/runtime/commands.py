@@ -10,33 +10,37 @@ from gpu.driver.interface import Driver
 from gpu.errors import Code
 from gpu.runtime import messages
 from gpu.runtime.arena import Arena
+from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.executable import Executable
 from gpu.runtime.lane import GraphLane
+from gpu.runtime.loaded_program import LoadedProgram
 from gpu.runtime.memory import DeviceMemory
-from gpu.runtime.movers import Movers
-from gpu.runtime.resident import Resident
 from gpu.runtime.translate import failing_as
 
 
-class Workshop:
+class CommandHandler:
     def __init__(
-        self, driver: Driver, arena: Arena, movers: Movers, memory_limit: int | None
+        self, driver: Driver, arena: Arena, copy_kernels: CopyKernels, memory_limit: int | None
     ) -> None:
         self.memory = DeviceMemory(driver, memory_limit)
         self.lanes: dict[int, GraphLane | EagerLane] = {}
         self._driver = driver
         self._arena = arena
-        self._movers = movers
-        self._programs: dict[int, Resident] = {}
+        self._copy_kernels = copy_kernels
+        self._programs: dict[int, LoadedProgram] = {}
 
-    def obey(self, command: messages.Command) -> Any:
+    def execute(self, command: messages.Command) -> Any:
         """The server sends no command for a lane that is running, but to look at it."""
         with failing_as(Code.CudaDriver):
             match command:
                 case messages.LoadProgram(program, pickled):
-                    self._programs[program] = Resident(
-                        pickle.loads(pickled), self._driver, self.memory, self._arena, self._movers
+                    self._programs[program] = LoadedProgram(
+                        pickle.loads(pickled),
+                        self._driver,
+                        self.memory,
+                        self._arena,
+                        self._copy_kernels,
                     )
                 case messages.UnloadProgram(program):
                     self._programs.pop(program).close()

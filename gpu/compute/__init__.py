@@ -8,6 +8,6 @@ emit        kernels -> source text and launches, on top of the templates in `dev
 lowering    runs all of that over a pipeline, and places temporaries (`scratch`)
 """
 
-from gpu.compiler.compute.lowering import lower
+from gpu.compute.lowering import lower
 
 __all__ = ["lower"]

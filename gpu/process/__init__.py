@@ -1,0 +1,1 @@
+"""What every process of ours needs: a safe start, and short pauses."""
