@@ -36,6 +36,8 @@ class DeviceInfo:
     memory: int
     arch: int = 90
     limits: LaunchLimits = field(default_factory=LaunchLimits)
+    multiprocessors: int = 132
+    """The default is an H100's, so that the software device runs the kernels that one would."""
     small_copy: int = 0
     """Up to this many elements, a kernel copies or fills sooner than a node of that kind does."""
 

@@ -80,6 +80,7 @@ def _describe(ordinal: int) -> DeviceInfo:
             shared=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
             shared_opt_in=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         ),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         small_copy=_SMALL_COPY,
     )
 
