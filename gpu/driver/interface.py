@@ -23,6 +23,9 @@ class LaunchLimits:
     block_registers: int = 65536
     shared: int = 49152
     shared_opt_in: int = 232448
+    multiprocessor_threads: int = 2048
+    multiprocessor_blocks: int = 32
+    multiprocessor_shared: int = 233472
 
 
 @dataclass(frozen=True)

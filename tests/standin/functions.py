@@ -24,7 +24,7 @@ from tests.standin import structs
 NAME = "Stand-in GPU"
 CONTEXTS = 0xC0DE00
 ATTRIBUTES = {1: 1024, 2: 1024, 3: 1024, 4: 64, 5: 2**31 - 1, 6: 65535, 7: 65535, 8: 49152}
-ATTRIBUTES |= {12: 65536, 16: 132, 75: 9, 76: 0, 97: 232448}
+ATTRIBUTES |= {12: 65536, 16: 132, 39: 2048, 75: 9, 76: 0, 81: 233472, 97: 232448, 106: 32}
 NODE_TYPES = {"kernel": 0, "memcpy": 1, "memset": 2, "conditional": 13}
 UNIFIED, THREAD_LOCAL, WHILE = 4, 1, 1
 
