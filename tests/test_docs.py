@@ -19,7 +19,7 @@ from textwrap import dedent
 import pytest
 
 import graphreel
-from app.pipeline_file import read_values
+from app.wire.pipeline_file import read_values
 from tests.harness import DEVICE, IMPORT_PATH, ROOT, Server
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

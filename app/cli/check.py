@@ -13,8 +13,8 @@ from app.cli.inputs import add_input_flag, as_declared, read_inputs
 from app.cli.local import add_engine_flags, local_service
 from app.cli.terminal import say, working
 from app.engine.replay import Options
-from app.files import load_pipeline, pipeline_files
-from app.service import Service
+from app.engine.service import Service
+from app.wire.files import load_pipeline, pipeline_files
 from gpu.errors import Failure
 
 

@@ -12,7 +12,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from app.cli.terminal import console, say
-from app.pipeline_file import PipelineFile
+from app.wire.pipeline_file import PipelineFile
 from gpu.compiler.binary import Source
 from gpu.errors import Failure
 from gpu.pipeline.problems import child

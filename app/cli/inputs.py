@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from app.files import unreadable_as_failure
-from app.pipeline_file import SUFFIXES, UnreadableFile, parse_json, read_values, reading
+from app.wire.files import unreadable_as_failure
+from app.wire.pipeline_file import SUFFIXES, UnreadableFile, parse_json, read_values, reading
 from app.wire.safetensors import read_tensors
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from app.cli.flags import add_flags, settings_from
-from app.service import Service, open_service
+from app.engine.service import Service, open_service
 
 _FLAGS = "device", "memory_limit", "replay_timeout", "compile_timeout", "cache_dir"
 _SERVER_ONLY = dict.fromkeys(("database", "blob_dir", "token", "token_file"))

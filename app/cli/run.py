@@ -16,10 +16,10 @@ from app.cli.inputs import add_input_flag, as_declared, read_inputs
 from app.cli.local import add_engine_flags, local_service
 from app.cli.terminal import working
 from app.engine.replay import Options, Result
-from app.files import load_pipeline
-from app.pipeline_file import PipelineFile
 from app.wire.documents import write_document
+from app.wire.files import load_pipeline
 from app.wire.native import reply_json
+from app.wire.pipeline_file import PipelineFile
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import BFLOAT16
 

@@ -16,5 +16,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     settings = settings_from(arguments)
-    import_quickly("app.server").serve(settings)
+    import_quickly("app.main").serve(settings)
     return 0

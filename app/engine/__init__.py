@@ -1,1 +1,1 @@
-"""Admission, lanes, state and the supervision of workers: what every way in calls."""
+"""What a request means: the registry of pipelines, admission, shapes and sessions."""

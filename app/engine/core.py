@@ -11,18 +11,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.blobs import Blobs
-from app.engine.device import Device
-from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, Signature, Stats, UnknownShape
-from app.engine.processes import Nursery
 from app.engine.registry import Registry
 from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result, as_failure
 from app.engine.sessions import Sessions
-from app.engine.tasks import spawn, to_the_end
-from app.ownership import Elsewhere
+from app.scheduler.device import Device
+from app.scheduler.fork_server import ForkServer
+from app.scheduler.host_memory import HostMemory
+from app.scheduler.tasks import shielded, spawn
 from app.settings import Settings
+from app.store.blobs import Blobs
 from app.store.core import Store, StoredPipeline
+from app.store.ownership import Elsewhere
 from gpu.compiler.service import Compiler
 from gpu.driver.faults import STAGES
 from gpu.errors import Code, Failure
@@ -52,7 +52,7 @@ class Engine:
             self._host = host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
             resources.callback(host.close)
             resources.callback(self._surveyor.shutdown, wait=False, cancel_futures=True)
-            nursery = Nursery(host.descriptor, settings.compile_timeout)
+            nursery = ForkServer(host.descriptor, settings.compile_timeout)
             resources.callback(nursery.close)
             compiler = Compiler(
                 settings.cache_dir.absolute(),
@@ -182,13 +182,13 @@ class Engine:
         self, document: dict[str, Any], *, name: str | None = None, replace: bool = False
     ) -> tuple[Pipeline, bool]:
         """Also says whether the name is new."""
-        return await to_the_end(self._registry.submit(document, name, replace))
+        return await shielded(self._registry.submit(document, name, replace))
 
     async def pipeline(self, name: str) -> Pipeline:
         return self.loaded.get(name) or await self._registry.get(name)
 
     async def delete(self, name: str) -> None:
-        await to_the_end(self._registry.delete(name))
+        await shielded(self._registry.delete(name))
 
     async def describe(self, name: str) -> dict[str, Any]:
         """It need not compile, and for a loaded pipeline needs no database."""
@@ -221,18 +221,18 @@ class Engine:
             with _using(pipeline):
                 return await station.command(lambda cache: cache.warm(shape, values, describe=True))
 
-        return dict(await to_the_end(read_back()))
+        return dict(await shielded(read_back()))
 
     # State
 
     async def read_state(self, pipeline: Pipeline, session: str) -> tuple[Arrays, int]:
-        return await to_the_end(_sessions(pipeline).read(pipeline, session))
+        return await shielded(_sessions(pipeline).read(pipeline, session))
 
     async def write_state(
         self, pipeline: Pipeline, session: str, arrays: Arrays | None, if_version: int | None = None
     ) -> int:
         """None resets it. Returns the new version."""
-        return await to_the_end(_sessions(pipeline).write(pipeline, session, arrays, if_version))
+        return await shielded(_sessions(pipeline).write(pipeline, session, arrays, if_version))
 
     # Devices
 

@@ -24,8 +24,8 @@ from gpu.pipeline.program import Program
 from gpu.pipeline.types import misfit
 
 if TYPE_CHECKING:
-    from app.engine.device import Device
     from app.engine.sessions import Sessions
+    from app.scheduler.device import Device
 
 MODES = ("graph", "eager", "check")
 MAX_LAUNCHES = 1_000_000_000

@@ -11,15 +11,15 @@ from copy import copy
 from typing import Any
 from weakref import WeakValueDictionary
 
-from app.blobs import Blobs
-from app.engine.device import Device
-from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, Queue
 from app.engine.sessions import Sessions
-from app.engine.tasks import spawn
-from app.ownership import Ownership
+from app.scheduler.device import Device
+from app.scheduler.host_memory import HostMemory
+from app.scheduler.tasks import spawn
 from app.settings import Settings
+from app.store.blobs import Blobs
 from app.store.core import Store, StoredPipeline
+from app.store.ownership import Ownership
 from gpu.build import build
 from gpu.compiler.service import Compiler
 from gpu.devices import find_device

@@ -17,11 +17,11 @@ from gpu.pipeline.plan import Region, Values
 from gpu.runtime.messages import STATELESS
 
 if TYPE_CHECKING:
-    from app.engine.device import Device
-    from app.engine.link import Crash
     from app.engine.pipeline import Shape
-    from app.ownership import Elsewhere
+    from app.scheduler.device import Device
+    from app.scheduler.worker_client import Crash
     from app.settings import Settings
+    from app.store.ownership import Elsewhere
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import asyncio
 import itertools
 
-from app.engine.device import Device
-from app.engine.host_memory import HostMemory
-from app.engine.link import WorkerGone
 from app.engine.pipeline import Pipeline
 from app.engine.replay import Arrays, Replay
+from app.scheduler.device import Device
+from app.scheduler.host_memory import HostMemory
+from app.scheduler.worker_client import WorkerGone
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import whole_pages
@@ -80,7 +80,7 @@ class Session:
         self.lost = True
         self._let_go()
 
-    async def bring_home(self) -> None:
+    async def sync_to_host(self) -> None:
         """Copies the state from its holder to the slot."""
         if not (holder := self.holder):
             return

@@ -11,11 +11,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from app.engine.host_memory import HostMemory
 from app.engine.pipeline import Pipeline, unknown_name
 from app.engine.replay import Arrays, Outcome, Replay, Result
 from app.engine.session import Session, state_lost, stays_on_device, write_first_values
-from app.ownership import Claim, Elsewhere, Ownership
+from app.scheduler.host_memory import HostMemory
+from app.store.ownership import Claim, Elsewhere, Ownership
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
 from gpu.pipeline.types import misfit
@@ -77,7 +77,7 @@ class Sessions:
         async with self._owned(pipeline) as claim:
             session = await self._session(claim, pipeline.program, options.session)
             if not (session.holder is pipeline and stays_on_device(replay)):
-                await self._bring_home()
+                await self._sync_to_host()
             session.require()
             _check_version(session.version, options.if_version)
             await session.prepare(replay)
@@ -89,7 +89,7 @@ class Sessions:
         program = pipeline.program
         async with self._owned(pipeline) as claim:
             if session := self._open.get(name):
-                await session.bring_home()
+                await session.sync_to_host()
                 session.require()
                 version, slot = session.version, session.data
                 data = None if slot is None else bytearray(slot)
@@ -132,7 +132,7 @@ class Sessions:
         async with retired.turn, self.turn:
             if retired.holds_state:
                 with suppress(Failure):  # Then the next replay tries again.
-                    await self._bring_home()
+                    await self._sync_to_host()
 
     async def save(self) -> None:
         """At shutdown. What is not saved here is lost, and the store knows that."""
@@ -177,10 +177,10 @@ class Sessions:
                 if not await self._host.relieve(failure.members["requested"], since):
                     raise
 
-    async def _bring_home(self) -> None:
+    async def _sync_to_host(self) -> None:
         """The device has room for one session's state."""
         if self._last:
-            await self._last.bring_home()
+            await self._last.sync_to_host()
 
     def _drop_all(self) -> None:
         while self._open:

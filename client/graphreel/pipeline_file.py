@@ -1,6 +1,6 @@
 """Reads a pipeline file, JSON or YAML 1.2, into the document that the HTTP API takes.
 
-The server's distribution carries this module too, as `app.pipeline_file` (a symbolic link), so it
+The client and the server are distributions of their own, and each carries this module. So it
 imports neither package.
 """
 

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from app.files import load_pipeline, pipeline_files
+from app.wire.files import load_pipeline, pipeline_files
 from gpu.errors import Code, Failure
 
 pytestmark = pytest.mark.host

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.engine import vigil
-from app.engine.host_memory import HostMemory
+from app.scheduler import busy_poll as vigil
+from app.scheduler.host_memory import HostMemory
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Node
 from gpu.runtime.streams import place
@@ -67,7 +67,7 @@ def test_a_vigil_needs_spare_cores_and_ends_by_itself(monkeypatch, cores, awake)
     monkeypatch.setattr(vigil, "perf_counter_ns", lambda: now[0])
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr("asyncio.get_running_loop", lambda: SimpleNamespace(call_soon=ready.append))
-    watch = vigil.Vigil()
+    watch = vigil.BusyPoll()
     for _ in range(2):
         watch.keep()
         watch.keep()

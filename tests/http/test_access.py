@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from app.http.access import Access
+from app.api.access import Access
 from app.settings import Settings
 from gpu.errors import Failure
 from tests.harness import ROOT, Server, problem

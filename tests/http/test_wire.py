@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from app.http.framing import Chunked
+from app.fastpath.framing import Chunked
 from app.wire import lists
 from app.wire.documents import read_document, write_document
 from app.wire.dot import to_dot

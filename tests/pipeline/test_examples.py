@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
-from app.files import load_pipeline
+from app.wire.files import load_pipeline
 from tests.harness import ROOT, problem
 
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from app.blobs import Blobs
-from app.failures import FailureLog
-from app.ownership import Ownership
+from app.store.blobs import Blobs
 from app.store.core import Store, StoredPipeline
+from app.store.failure_log import FailureLog
+from app.store.ownership import Ownership
 from gpu.errors import Failure
 
 on_postgres = pytest.mark.parametrize("settings", ["postgresql"], indirect=True)

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from app.failures import RECORD_LIMIT, Filter
 from app.store import failures as table
+from app.store.failure_log import RECORD_LIMIT, Filter
 from gpu.errors import Code, Failure
 from tests.store.replica import fails, on_postgres, on_sqlite, until
 

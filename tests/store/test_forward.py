@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from app.forward import MARK, Forwarder
-from app.ownership import Elsewhere
+from app.api.forward import MARK, Forwarder
 from app.settings import Settings
+from app.store.ownership import Elsewhere
 from tests.deploy.programs import free_ports
 from tests.store.replica import fails, until
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from app.ownership import Elsewhere
 from app.store import sessions
+from app.store.ownership import Elsewhere
 from gpu.errors import Code, Failure
 from tests.store.replica import fails, on_postgres, pipeline, until
 

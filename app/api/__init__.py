@@ -1,0 +1,1 @@
+"""The ASGI application's parts: access, limits, routes and problems."""

@@ -1,0 +1,1 @@
+"""The HTTP protocol class for uvicorn: replays skip ASGI, and all else goes to the application."""

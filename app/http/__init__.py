@@ -1,1 +1,0 @@
-"""From the socket to the engine: connections, access, limits and routes."""
