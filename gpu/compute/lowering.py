@@ -13,6 +13,7 @@ from gpu.compute.kernels import Kernel
 from gpu.compute.scratch import Scratch
 from gpu.compute.syntax import Statement, blaming, statements_of
 from gpu.compute.trace import Catalogue, Trace
+from gpu.driver.interface import DeviceInfo
 from gpu.pipeline.model import (
     ComputeStep,
     IfStep,
@@ -29,7 +30,9 @@ from gpu.pipeline.model import (
 from gpu.pipeline.problems import Problems, child, did_you_mean
 
 
-def lower(parsed: Parsed) -> Parsed:
+def lower(
+    parsed: Parsed, device: DeviceInfo | None = None, read_only: frozenset[str] = frozenset()
+) -> Parsed:
     """Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name."""
     return _Lowering(parsed).run()
 
