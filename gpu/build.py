@@ -1,11 +1,11 @@
-"""From a pipeline document to a program: parse, lower, compile, then check against the code."""
+"""From a pipeline document to a program: parse, compile, lower, then check against the code."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from gpu.driver.interface import DeviceInfo
-from gpu.pipeline.binder import Binder
+from gpu.pipeline.binder import Binder, writes_of
 from gpu.pipeline.document import parse
 from gpu.pipeline.expressions import ExpressionError
 from gpu.pipeline.model import ComputeStep, Parsed, walk
@@ -33,11 +33,13 @@ def build(
 
 
 def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
+    modules = Modules(parsed, compile, device.arch)
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
         from gpu.compute import lower  # Most pipelines never pay for this import.
 
-        parsed = lower(parsed)
-    modules = Modules(parsed, compile, device.arch)
+        written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
+        parsed = lower(parsed, device, frozenset(parsed.constants.keys() - written))
+        modules.add_generated(parsed)
     bound = Binder(parsed, modules, device.limits)
     return Program(
         parsed,

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Dim3: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,21 @@ class Signature:
     parameters: tuple[Parameter, ...]
     static_shared: int = 0
     registers: int | None = None
+    spills: int = 0
+    """The bytes that a thread stores and loads for want of registers."""
+    local: int = 0
+    """The stack that a thread needs, with what it calls, but without the depth of recursion."""
+    recursive: bool = False
     max_threads: int | None = None
     """From `__launch_bounds__`."""
+    block: Dim3 | None = None
+    """The only block that it may have: `.reqntid`."""
+    cluster: Dim3 | None = None
+    """From `__cluster_dims__`."""
+    cooperative: bool = False
+    """Whether it synchronizes its whole grid."""
+    waits: bool = False
+    """Whether it runs `griddepcontrol.wait` before it touches what another kernel may write."""
     reads: frozenset[str] = frozenset()
     writes: frozenset[str] = frozenset()
     """The symbols of the module variables that it, or anything it calls, may read or write."""

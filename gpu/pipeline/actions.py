@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from gpu.errors import Failure
 from gpu.pipeline.expressions import Expression
 from gpu.pipeline.model import Scalar
 from gpu.pipeline.modules import Kernel
-from gpu.pipeline.plan import Address, Copy, Fill, Home, Launch, Values
-from gpu.pipeline.sizes import Check, Count, Geometry, value_of
+from gpu.pipeline.plan import Address, Copy, Fill, Home, Launch, Operand, Product, Values
+from gpu.pipeline.sizes import Check, Count, Geometry, ProductSizes, value_of
 from gpu.pipeline.types import DTYPES, DType, encode
 
 
@@ -53,7 +53,7 @@ class Number(NamedTuple):
 
 Op: TypeAlias = Launch | Copy | Fill
 Slot: TypeAlias = bytes | Place | Number
-Measure: TypeAlias = Count | Geometry
+Measure: TypeAlias = Count | Geometry | ProductSizes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -125,7 +125,7 @@ class LaunchAction(Action):
             check.verify(values)
         args = tuple([arg if isinstance(arg, bytes) else arg.resolve(values) for arg in self.args])
         name, module, signature, *_ = self.kernel
-        return Launch(module, signature.symbol, name, *sizes, args, self.read_only)
+        return Launch(module, signature.symbol, name, *sizes, args, self.read_only, signature.waits)
 
     def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Op:
         """Evaluates no more than it must, since a replay waits for it."""
@@ -141,7 +141,35 @@ class LaunchAction(Action):
         except Failure as failure:
             failure.step = self.step
             raise
-        return Launch(*op[:6], tuple(args), op.read_only)
+        return Launch(*op[:6], tuple(args), *op[7:])
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ProductAction(Action):
+    places: tuple[Place, ...]
+    """The target, then the left and the right side."""
+    transposed: tuple[bool, ...]
+    sizes: ProductSizes
+    dtype: str
+    result: str
+    tf32: bool
+
+    @property
+    def measure(self) -> Measure:
+        return self.sizes
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset()
+
+    def _op(self, values: Values) -> Op | None:
+        (m, n, k, batch), leading, strides, _ = self.sizes.measure(values)
+        if not (m and n and k and batch):
+            return None
+        addresses = [place.resolve(values) for place in self.places]
+        target, left, right = map(Operand, addresses, leading, strides, self.transposed)
+        op = Product(target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32)
+        return cast(Op, op)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

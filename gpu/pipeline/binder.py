@@ -16,6 +16,7 @@ from gpu.pipeline.actions import (
     LaunchAction,
     Number,
     Place,
+    ProductAction,
     Slot,
     Task,
     Unroll,
@@ -29,6 +30,7 @@ from gpu.pipeline.expressions import (
     integer,
     maximum,
     minimum,
+    names_in,
     product,
 )
 from gpu.pipeline.model import (
@@ -39,6 +41,7 @@ from gpu.pipeline.model import (
     KernelStep,
     Origin,
     Parsed,
+    ProductStep,
     Reference,
     RepeatStep,
     Requirement,
@@ -52,11 +55,26 @@ from gpu.pipeline.model import (
 from gpu.pipeline.modules import FILL64, TEST_IF, TEST_WHILE, Modules
 from gpu.pipeline.plan import Alarm, Home
 from gpu.pipeline.problems import Problems, child
-from gpu.pipeline.sizes import Check, Count, Geometry, open_checks
+from gpu.pipeline.sizes import Check, Count, Geometry, ProductSizes, open_checks
 from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
 
 _Part = TypeVar("_Part")
 _BYTE, _WORD, _LONG = DTYPES["uint8"], DTYPES["uint32"], DTYPES["uint64"]
+
+
+def writes_of(step: Step, modules: Modules) -> Set[str]:
+    """The tensors that a step may write, outside its nested steps and `compute` text."""
+    if isinstance(step, CopyStep | FillStep | ProductStep):
+        return {step.target.tensor}
+    if not isinstance(step, KernelStep):
+        return set()
+    parameters = modules.kernel(step.origin, step.kernel, step.label).signature.parameters
+    Arguments(step.kernel, step.label, {}).check_count(parameters, len(step.args))
+    return step.writes | {
+        arg.tensor
+        for arg, parameter in zip(step.args, parameters, strict=True)
+        if isinstance(arg, Reference) and not parameter.const and arg.tensor not in step.reads
+    }
 
 
 class Binder:
@@ -74,7 +92,7 @@ class Binder:
         self.exclusive = False
         """Whether a replay changes module variables."""
 
-        self._written = {name for step in walk(parsed.steps) for name in self._writes_of(step)}
+        self._written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
         self.fresh = frozenset(self._written & parsed.constants.keys())
         """The constants of which each lane needs its own copy."""
         self._tensors = {**parsed.tensors, STATUS: Tensor(_WORD, (ONE,))}
@@ -85,20 +103,6 @@ class Binder:
         self._problems.raise_if_any()
         if self.alarms:
             self.hidden[STATUS] = self._tensors[STATUS]
-
-    def _writes_of(self, step: Step) -> Set[str]:
-        if isinstance(step, CopyStep | FillStep):
-            return {step.target.tensor}
-        if not isinstance(step, KernelStep):
-            return set()
-        kernel = self._modules.kernel(step.origin, step.kernel, step.label)
-        parameters = kernel.signature.parameters
-        Arguments(step.kernel, step.label, {}).check_count(parameters, len(step.args))
-        return step.writes | {
-            arg.tensor
-            for arg, parameter in zip(step.args, parameters, strict=True)
-            if isinstance(arg, Reference) and not parameter.const and arg.tensor not in step.reads
-        }
 
     def _window(self, reference: Reference) -> Window:
         if reference not in self._windows:
@@ -131,6 +135,8 @@ class Binder:
         match step:
             case KernelStep():
                 yield self._launch(step)
+            case ProductStep():
+                yield self._product(step)
             case CopyStep():
                 yield from self._copies(step)
             case FillStep():
@@ -154,7 +160,7 @@ class Binder:
                 tensors[index] = arg.tensor
             else:
                 arguments.add_value(parameter, arg)
-        written = self._writes_of(step)
+        written = writes_of(step, self._modules)
         geometry = Geometry(
             *(step.grid, step.block, step.covers, step.shared),
             *(kernel.signature, self._limits, step.kernel, step.label),
@@ -172,6 +178,36 @@ class Binder:
             reads=self._share(kernel.reads.union(tensors.values())),
             # Alarms are raised by an atomic, so their order does not matter.
             writes=self._share(kernel.writes | written - {STATUS}),
+            overwrites=step.overwrites,
+        )
+
+    def _product(self, step: ProductStep) -> ProductAction:
+        matrices = step.target, step.left, step.right
+        windows = [self._window(Reference(matrix.tensor)) for matrix in matrices]
+        places = tuple(
+            window.place._replace(offset=matrix.offset * window.tensor.dtype.itemsize)
+            for matrix, window in zip(matrices, windows, strict=True)
+        )
+        requires = open_checks(step.requires, step.label)
+        named = names_in(place.offset for place in places).union(*(c.names for c in requires))
+        sizes = ProductSizes(
+            extents=(step.m, step.n, step.k, step.batch),
+            leading=tuple(matrix.leading for matrix in matrices),
+            strides=tuple(matrix.stride for matrix in matrices),
+            scalars=named.intersection(self._parsed.inputs),
+            step=step.label,
+        )
+        return ProductAction(
+            step=step.label,
+            places=places,
+            transposed=tuple(matrix.transposed for matrix in matrices),
+            sizes=sizes,
+            dtype=windows[1].tensor.dtype.name,
+            result=windows[0].tensor.dtype.name,
+            tf32=step.tf32,
+            requires=requires,
+            reads=frozenset([step.left.tensor, step.right.tensor]),
+            writes=frozenset([step.target.tensor]),
             overwrites=step.overwrites,
         )
 

@@ -70,6 +70,7 @@ def parse(
         warm=_warm(fields["warm"], declared) if "warm" in fields else (),
         checkpoint=declared.checkpoint,
         blobs=frozenset(declared.blobs.digests),
+        tf32="precision" in fields and fields["precision"].choice(schema.PRECISIONS) == "tf32",
     )
     problems.raise_if_any()
     return parsed

@@ -124,6 +124,35 @@ class KernelStep(_Step):
     requires: tuple[Requirement, ...] = ()
 
 
+class Matrix(NamedTuple):
+    """A batch of matrices inside a tensor, with every distance in elements.
+
+    Element [b, i, j] is at `offset + b * stride + i * leading + j`; `transposed` swaps i and j.
+    """
+
+    tensor: str
+    offset: Expression
+    leading: Expression
+    stride: Expression
+    transposed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductStep(_Step):
+    """`target = left @ right` by cuBLAS, of [m, k] by [k, n]. Skipped where a size is 0."""
+
+    target: Matrix
+    left: Matrix
+    right: Matrix
+    m: Expression
+    n: Expression
+    k: Expression
+    batch: Expression
+    tf32: bool = False
+    overwrites: frozenset[str] = frozenset()
+    requires: tuple[Requirement, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ComputeStep(_Step):
     text: str
@@ -162,7 +191,9 @@ class IfStep(_Step):
     otherwise: tuple[Step, ...]
 
 
-Step: TypeAlias = KernelStep | ComputeStep | CopyStep | FillStep | RepeatStep | WhileStep | IfStep
+Step: TypeAlias = (
+    KernelStep | ProductStep | ComputeStep | CopyStep | FillStep | RepeatStep | WhileStep | IfStep
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +218,8 @@ class Parsed:
     warm: tuple[Values, ...]
     checkpoint: bool
     blobs: frozenset[str]
+    tf32: bool = False
+    """Whether float32 products may round their operands for the tensor cores."""
     generated: str | None = None
     """The CUDA C++ of the kernels whose origin is GENERATED."""
     alarms: tuple[Alarm, ...] = ()
@@ -217,6 +250,8 @@ def references(step: Step) -> tuple[Reference, ...]:
     match step:
         case KernelStep():
             return tuple(arg for arg in step.args if isinstance(arg, Reference))
+        case ProductStep():
+            return tuple(Reference(each.tensor) for each in (step.target, step.left, step.right))
         case CopyStep():
             return step.source, step.target
         case FillStep():

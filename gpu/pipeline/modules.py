@@ -42,21 +42,20 @@ class Modules:
         self._indexes: dict[Origin, list[int]] = {origin: [] for origin in Origin}
         self._kernels: dict[tuple[Origin, str], Kernel] = {}
 
-        callers: dict[Origin, dict[str, str]] = {origin: {} for origin in Origin}
-        for step in walk(parsed.steps):
-            if isinstance(step, KernelStep):
-                callers[step.origin].setdefault(step.kernel, step.label)
-        kernels, variables = callers[Origin.USER], tuple(parsed.symbols)
+        kernels, variables = _callers(parsed, Origin.USER), tuple(parsed.symbols)
         if parsed.ptx is not None:
             ptx = self._add(Origin.USER, read_ptx(parsed.ptx, arch))
             kernels = {name: step for name, step in kernels.items() if name not in ptx.kernels}
             variables = tuple(name for name in variables if name not in ptx.variables)
         if parsed.source is not None:
             self._build(Origin.USER, replace(parsed.source, variables=variables), kernels)
-        if parsed.generated and callers[Origin.GENERATED]:
+
+    def add_generated(self, parsed: Parsed) -> None:
+        """Compiles the kernels that lowering wrote."""
+        if parsed.generated and (callers := _callers(parsed, Origin.GENERATED)):
             # With no fused multiply-add, each operation rounds as in NumPy, however it was fused.
             generated = Source(parsed.generated, (), options=("--fmad=false",), file="compute.cu")
-            self._build(Origin.GENERATED, generated, callers[Origin.GENERATED])
+            self._build(Origin.GENERATED, generated, callers)
 
     def _add(self, origin: Origin, binary: Binary) -> Binary:
         self._indexes[origin].append(len(self.binaries))
@@ -106,6 +105,15 @@ class Modules:
         name = _name_of(variable.module, variable.symbol)
         self.variables[name] = variable
         return name
+
+
+def _callers(parsed: Parsed, origin: Origin) -> dict[str, str]:
+    """The first step that launches each kernel."""
+    callers: dict[str, str] = {}
+    for step in walk(parsed.steps):
+        if isinstance(step, KernelStep) and step.origin is origin:
+            callers.setdefault(step.kernel, step.label)
+    return callers
 
 
 def _name_of(module: int, symbol: str) -> str:

@@ -15,6 +15,9 @@ from gpu.driver.interface import Dim3
 Values: TypeAlias = Mapping[str, int | float]
 """A request's dims and scalars, by name."""
 
+WORKSPACE = 32 << 20
+"""The memory that a lane with products keeps for cuBLAS."""
+
 
 class Home(Enum):
     """Who owns a piece of memory."""
@@ -106,6 +109,16 @@ class Condition(NamedTuple):
     number: int
 
 
+class Struct(NamedTuple):
+    """An argument by value that holds addresses."""
+
+    data: bytes
+    addresses: tuple[tuple[int, Address], ...]
+    """Each goes into the 8 bytes of `data` at that offset."""
+    read_only: tuple[int, ...]
+    """Which of them point to memory that must not be written."""
+
+
 class Launch(NamedTuple):
     module: int
     symbol: str
@@ -116,6 +129,36 @@ class Launch(NamedTuple):
     shared: int
     args: tuple[bytes | Address | Condition, ...]
     read_only: tuple[int, ...]
+    waits: bool = False
+    """Whether the kernel waits for those before it by itself, so that it may start early."""
+    cooperative: bool = False
+    cluster: Dim3 | None = None
+    """The blocks of a cluster, if the step sets them."""
+
+
+class Operand(NamedTuple):
+    """A batch of row-major matrices, with distances in elements."""
+
+    address: Address
+    leading: int
+    stride: int
+    transposed: bool
+
+
+class Product(NamedTuple):
+    """`target = left @ right`, of [m, k] by [k, n], `batch` times. It is never patched."""
+
+    target: Operand
+    left: Operand
+    right: Operand
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: str
+    """The NumPy name of the elements of `left` and `right`."""
+    result: str
+    tf32: bool
 
 
 class Copy(NamedTuple):

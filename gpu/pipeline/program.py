@@ -11,8 +11,9 @@ from gpu.errors import Code, Failure
 from gpu.pipeline.actions import Task
 from gpu.pipeline.expressions import names_in
 from gpu.pipeline.graph_key import GraphKey, size_names
-from gpu.pipeline.model import STATUS, Parsed, Tensor
+from gpu.pipeline.model import STATUS, Parsed, ProductStep, Tensor, walk
 from gpu.pipeline.plan import (
+    WORKSPACE,
     Address,
     Alarm,
     Copy,
@@ -62,6 +63,8 @@ class Program:
         self.exclusive = exclusive
         """Whether a replay changes module variables, so that only one may run at a time."""
         self.alarms = alarms
+        self.multiplies = any(isinstance(step, ProductStep) for step in walk(parsed.steps))
+        """Whether a plan may hold a `Product`."""
 
         self.inputs = parsed.inputs
         self.outputs = parsed.outputs
@@ -148,7 +151,7 @@ class Program:
         for check in self._shape_checks:
             check.verify(values)
         sizes: list[Hashable] = [buffers, *(values[dim] for dim in self.dims)]
-        device_size = 0
+        device_size = WORKSPACE if self.multiplies else 0
         for tensor, names in self._types.items():
             region = _region(names[0], tensor, values, 0)
             sizes.append(region.shape)

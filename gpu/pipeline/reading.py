@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -131,6 +131,12 @@ class Item:
         if not isinstance(self.value, bool):
             self.refuse("true or false")
         return self.value is not False
+
+    def choice(self, allowed: Sequence[str]) -> str:
+        if self.value in allowed:
+            return str(self.value)
+        self.refuse(" or ".join(map(repr, allowed)))
+        return allowed[0]
 
     def string(self) -> str | None:
         if isinstance(self.value, str):

@@ -14,6 +14,7 @@ PIPELINE_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,127}"
 DIGEST = "sha256:[0-9a-f]{64}"
 MAX_WARM = 256
+PRECISIONS = ["full", "tf32"]
 
 
 def _of(kinds: str, description: str = "", **rest: Any) -> Schema:
@@ -133,6 +134,7 @@ DOCUMENT: Members = {
     "constants": _section("Fixed values, such as weights.", CONSTANT),
     "state": _section("Kept between the replays of a session.", STATE),
     "checkpoint": _CHECKPOINT,
+    "precision": _of("string", "tf32 lets float32 products use tensor cores.", enum=PRECISIONS),
     "steps": _ref("steps"),
     "warm": _of(
         "array",

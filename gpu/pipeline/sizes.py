@@ -16,6 +16,7 @@ from gpu.pipeline.plan import Values
 from gpu.pipeline.types import DType
 
 MAX_TENSOR = 1 << 48
+_MAX_PRODUCT_SIZE = 2**31 - 1
 _WARP = 32
 
 
@@ -130,6 +131,34 @@ class Count:
 
     def measure(self, values: Values) -> int:
         return size_of(self.expression, values, self.what, self.step)
+
+
+@dataclass(frozen=True)
+class ProductSizes:
+    """All that a cuBLAS call is captured for."""
+
+    extents: Shape
+    """m, n, k and the batch."""
+    leading: Shape
+    strides: Shape
+    scalars: frozenset[str]
+    """Others that the call depends on. They are part of the key, as its nodes take no patches."""
+    step: str | None = field(compare=False)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return names_in((*self.extents, *self.leading, *self.strides)) | self.scalars
+
+    def measure(self, values: Values) -> tuple[tuple[int, ...], ...]:
+        extents, leading, strides = (
+            tuple([size_of(size, values, "product", self.step) for size in sizes])
+            for sizes in (self.extents, self.leading, self.strides)
+        )
+        if all(extents) and (largest := max(*extents, *leading)) > _MAX_PRODUCT_SIZE:
+            detail = f"a product has a size of {largest}; the limit is {_MAX_PRODUCT_SIZE}"
+            hint = "Use a smaller shape."
+            raise Failure(Code.TooLarge, detail, hint=hint, step=self.step, limit=_MAX_PRODUCT_SIZE)
+        return extents, leading, strides, tuple(int(values[name]) for name in sorted(self.scalars))
 
 
 @dataclass(frozen=True)
