@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
+
+import msgspec
 
 Dim3: TypeAlias = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(msgspec.Struct, frozen=True, tag=True):
     """One CUDA C++ translation unit."""
 
     text: str
-    kernels: tuple[str, ...]
-    """The C++ names of the kernels wanted, such as `ns::reduce<float, 256>`."""
+    kernels: tuple[str, ...] = ()
+    """The C++ names of the kernels wanted, such as `ns::reduce<float, 256>`. All else is left out
+    of the binary, unless no kernel and no variable is named."""
     variables: tuple[str, ...] = ()
     """The C++ names of the variables wanted."""
-    headers: Mapping[str, str] = field(default_factory=dict)
-    defines: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = msgspec.field(default_factory=dict)
+    defines: Mapping[str, str] = msgspec.field(default_factory=dict)
     options: tuple[str, ...] = ()
     file: str = "source.cu"
+    optional: bool = False
+    """Whether to leave out a name that it lacks, instead of failing."""
+    trust_waits: bool = False
+    """Whether a kernel's own `griddepcontrol.wait` is known to stand early enough."""
+
+
+class Ptx(msgspec.Struct, frozen=True, tag=True):
+    """A PTX module. Its members mean what those of `Source` do; a name may also be a symbol."""
+
+    text: str
+    kernels: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    optional: bool = False
+
+
+Unit: TypeAlias = Source | Ptx
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,10 @@ class Signature:
     """The symbols of the module variables that it, or anything it calls, may read or write."""
 
 
+def overload_name(name: str, index: int) -> str:
+    return f"{name} #{index}"
+
+
 @dataclass(frozen=True)
 class Variable:
     symbol: str
@@ -81,9 +103,9 @@ class Variable:
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
-    """Empty where the user gave PTX."""
+    """Empty for a card so new that only its driver can assemble for it."""
     ptx: str
     kernels: Mapping[str, Signature]
-    """By the name they were asked for; for the user's PTX, every entry."""
+    """By the name they were asked for. The overloads of `k` are `k #0`, `k #1` and so on."""
     variables: Mapping[str, Variable]
     """Those asked for, by that name, and every other writable one, by its symbol."""

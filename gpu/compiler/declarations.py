@@ -6,8 +6,9 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gpu.compiler.binary import Parameter
+from gpu.compiler.binary import Dim3, Parameter
 from gpu.errors import Code, Failure
 
 NAME = re.compile(r"(?<![\w$.%])[A-Za-z_$%][\w$]*", re.ASCII)
@@ -24,19 +25,18 @@ _FUNCTION = re.compile(
     rf"({NAME.pattern})\s*(?:\(([^()]*)\))?"
 )
 _SPACE = re.compile(r"(?<![\w$])\.(global|const|shared)\b")
-_SHARED_DECLARATION = re.compile(r"(?<![\w$])\.shared\b[^;]*")
 _TYPE = re.compile(r"\.(?:[bsuf]|bf)(8|16|32|64|128)(x2)?\b")
 _NUMBER = r"(0[xX][0-9a-fA-F]{1,16}|\d{1,20})"
 _EXTENT = re.compile(rf"\[\s*(?:{_NUMBER}U?\s*)?\]")
-_ALIGNMENT = re.compile(rf"\.align\s+{_NUMBER}")
-_THREAD_LIMIT = re.compile(r"\.(?:max|req)ntid\s+(\d{1,9}(?:\s*,\s*\d{1,9}){0,2})")
+_SIZES = re.compile(rf"\.(maxntid|reqntid|reqnctapercluster)\s+({_NUMBER}(?:\s*,\s*{_NUMBER})*)")
+_SECTION = re.compile(r"\.section\s+(\.\w+)")
+_ALIAS = re.compile(rf"\.alias\s+({NAME.pattern})\s*,\s*({NAME.pattern})")
 
 
 @dataclass(frozen=True)
 class Storage:
     space: str
     size: int
-    alignment: int
     initializer: str = ""
 
 
@@ -45,15 +45,26 @@ class Function:
     is_kernel: bool
     parameters: tuple[Parameter, ...]
     max_threads: int | None
-    shared: tuple[Storage, ...]
-    """The shared variables that its body declares."""
+    block: Dim3 | None
+    cluster: Dim3 | None
     body: str
+    body_start: int
+
+
+class Span(NamedTuple):
+    """Where the text declares or defines some names, or holds a section."""
+
+    names: tuple[str, ...]
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
 class Declarations:
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Storage] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
 
 
 class _Malformed(Exception):
@@ -74,9 +85,8 @@ def malformed(reason: str, line: int | None = None) -> Failure:
 
 def read_declarations(ptx: str) -> Declarations:
     """`ptx` has no comments."""
-    text = _NOT_A_STATEMENT.sub(
-        lambda found: "\n" * found[0].count("\n"), re.sub(r'"[^"\n]*"', '""', ptx)
-    )
+    text = re.sub(r'"[^"\n]*"', lambda found: '""'.ljust(len(found[0])), ptx)
+    text = _NOT_A_STATEMENT.sub(lambda found: re.sub(".", " ", found[0]), text)
     declared = Declarations()
     start = 0
     try:
@@ -92,21 +102,30 @@ def read_declarations(ptx: str) -> Declarations:
 
 def _read_declaration(declared: Declarations, text: str, start: int, stop: int) -> int:
     """Reads the one whose first punctuation is at `stop`; returns where the next starts."""
-    head = text[start:stop]
+    head = text[start:stop].lstrip()
+    names: list[str] = []
+    function = _FUNCTION.search(head)
     if text[stop] == "}":
         raise _Malformed("a '}' closes nothing")
     if text[stop] == "{" and "=" not in head:
         end = _closing_brace(text, stop)
-        if found := _FUNCTION.search(head):
-            declared.functions[found[2]] = _function(found, head, text[stop + 1 : end])
-        elif ".section" not in head:
+        if function:
+            declared.functions[function[2]] = _function(function, head, text, stop + 1, end)
+        elif section := _SECTION.search(head):
+            names = [section[1]]
+        else:
             raise _Malformed("expected .entry or .func before '{'")
-        return end + 1
-    end = text.find(";", stop)
-    if end < 0:
+    elif (end := text.find(";", stop)) < 0:
         raise _Malformed("this declaration has no ';'")
-    if not _FUNCTION.search(head) and (space := _SPACE.search(head)) and _TYPE.search(head):
-        declared.variables.update(_variables(space[1], text[start:end]))
+    elif alias := _ALIAS.match(head):
+        declared.aliases[alias[1]] = alias[2]
+        names = [alias[1]]
+    elif not function and (space := _SPACE.search(head)) and _TYPE.search(head):
+        variables = dict(_variables(space[1], text[start:end]))
+        declared.variables.update(variables)
+        names = list(variables)
+    if names := [function[2]] if function else names:
+        declared.spans.append(Span(tuple(names), stop - len(head), end + 1))
     return end + 1
 
 
@@ -119,21 +138,24 @@ def _closing_brace(text: str, opening: int) -> int:
     raise _Malformed("this '{' is never closed")
 
 
-def _function(found: re.Match[str], head: str, body: str) -> Function:
-    is_kernel = found[1] == "entry"
+def _function(found: re.Match[str], head: str, text: str, start: int, end: int) -> Function:
+    is_kernel, body = found[1] == "entry", text[start:end]
     parameters = found[3].split(",") if is_kernel and found[3] and found[3].strip() else []
-    limit = _THREAD_LIMIT.search(head)
+    sizes = {directive[1]: _dim3(directive[2]) for directive in _SIZES.finditer(head)}
     return Function(
         is_kernel,
         tuple(map(_parameter, parameters)),
-        math.prod(map(int, limit[1].split(","))) if limit else None,
-        tuple(
-            storage
-            for declaration in _SHARED_DECLARATION.findall(body)
-            for _, storage in _variables("shared", declaration)
-        ),
+        math.prod(sizes["maxntid"]) if "maxntid" in sizes else None,
+        sizes.get("reqntid"),
+        sizes.get("reqnctapercluster"),
         body,
+        start,
     )
+
+
+def _dim3(listed: str) -> Dim3:
+    x, y, z, *_ = *(_integer(size.strip()) for size in listed.split(",")), 1, 1
+    return x, y, z
 
 
 def _parameter(declaration: str) -> Parameter:
@@ -146,13 +168,11 @@ def _parameter(declaration: str) -> Parameter:
 def _variables(space: str, declaration: str) -> Iterator[tuple[str, Storage]]:
     declarators, _, initializer = declaration.partition("=")
     element = _element_size(declarators)
-    aligned = _ALIGNMENT.search(declarators)
-    alignment = max(_integer(aligned[1]), 1) if aligned else element
     for declarator in declarators.split(","):
         if name := NAME.search(declarator):
             # An array with no extent has as many elements as its initializer.
             elements = _elements(declarator) or (initializer.count(",") + 1 if initializer else 0)
-            yield name[0], Storage(space, element * elements, alignment, initializer)
+            yield name[0], Storage(space, element * elements, initializer)
 
 
 def _element_size(declaration: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from gpu.errors import Code, Failure
@@ -17,7 +17,7 @@ _LONGEST_LOG = 32_000
 
 _ERROR = re.compile(
     r"^(?:(?P<file>[^\s(]+)\((?P<line>\d+)\): (?:catastrophic |internal )?[Ee]rror(?: #[\w-]+)?"
-    r"|(?:ptxas|nvrtc)\b[^\n:]*?:? ?(?:error|fatal) *|(?:[\w-]+ )?[Ee]rror(?: #[\w-]+)?)"
+    r"|nvrtc\b[^\n:]*?:? ?(?:error|fatal) *|(?:[\w-]+ )?[Ee]rror(?: #[\w-]+)?)"
     r": (?P<message>.*)(?P<context>(?:\n(?:  |\t).*)*)",
     re.MULTILINE,
 )
@@ -27,7 +27,7 @@ _HINTS = {
     r'identifier "cuda[A-Z]': "Leave out `main` and its CUDA calls: the steps do that work.",
     r'identifier "(__)?half2?" is undefined': "Add #include <cuda_fp16.h>.",
     r"cannot open source file": "Send the file in `headers`, if it holds device code.",
-    r"Unresolved extern function": "Nothing is linked, so define the function in the source.",
+    r"Unresolved extern": "Nothing is linked, so define the function in the source.",
 }
 
 
@@ -51,12 +51,17 @@ def diagnostics_in(log: str, files: Mapping[str, str]) -> list[Diagnostic]:
                 if caller in files:
                     file, line, message = caller, int(number), f"{message} (in {file}:{line})"
                     break
-        known = 0 < line <= len(lines.get(file, ()))
-        text = lines[file][line - 1].rstrip()[:_LONGEST_TEXT] if known else None
-        diagnostics.append(
-            Diagnostic(file=file, line=line or None, message=message[:_LONGEST_TEXT], text=text)
-        )
+        diagnostics.append(diagnostic_at(file, line, message, lines))
     return diagnostics
+
+
+def diagnostic_at(
+    file: str | None, line: int, message: str, lines: Mapping[str, Sequence[str]]
+) -> Diagnostic:
+    """`lines` has those of the user's files, by name."""
+    known = lines.get(file or "", ())
+    text = known[line - 1].rstrip()[:_LONGEST_TEXT] if 0 < line <= len(known) else None
+    return Diagnostic(file=file, line=line or None, message=message[:_LONGEST_TEXT], text=text)
 
 
 def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:

@@ -36,8 +36,10 @@ class _Uses:
 class ModuleEffects:
     def __init__(self, declared: Declarations) -> None:
         self._declared = declared
-        symbols = declared.functions.keys() | declared.variables.keys()
+        symbols = {name for span in declared.spans for name in span.names}
         self._mentions = {
+            **{name: set[str]() for name in symbols},
+            **{alias: {function} for alias, function in declared.aliases.items()},
             **{name: _named(f.body) & symbols for name, f in declared.functions.items()},
             **{name: _named(v.initializer) & symbols for name, v in declared.variables.items()},
         }
@@ -56,9 +58,9 @@ class ModuleEffects:
             self._written[name] = self._mentions[name] & mutable
         self._indirect = _address_taken(declared)
 
-    def reachable(self, kernel: str) -> set[str]:
-        """The functions and variables that a kernel names, directly or through others."""
-        reached = _closure([kernel], self._mentions)
+    def reachable(self, *symbols: str) -> set[str]:
+        """These, and the functions and variables that they name, directly or through others."""
+        reached = _closure(symbols, self._mentions)
         functions = self._declared.functions
         if any(_calls_by_pointer(functions[name]) for name in reached & functions.keys()):
             reached |= _closure(self._indirect, self._mentions)
@@ -67,7 +69,7 @@ class ModuleEffects:
     def of(self, kernel: str) -> Effects:
         effects = Effects(set(self._published), set(self._published))
         for name in self.reachable(kernel):
-            effects.writes |= self._written[name]
+            effects.writes.update(self._written.get(name, ()))
             variable = self._declared.variables.get(name)
             if variable and variable.space != "shared" and not name.startswith(_LITERALS):
                 effects.reads.add(name)

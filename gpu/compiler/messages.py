@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from gpu.compiler.binary import Binary, Source
+from gpu.compiler.binary import Binary, Unit
 from gpu.errors import Code, Failure
 
 DEADLINE = struct.Struct("d")
@@ -16,7 +16,7 @@ DEADLINE = struct.Struct("d")
 
 @dataclass(frozen=True)
 class Request:
-    source: Source
+    unit: Unit
     arch: int
     seconds: float
     memory: int

@@ -1,4 +1,4 @@
-"""Compiles one source with NVRTC, in this process."""
+"""Compiles one source to PTX with NVRTC, in this process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from gpu.compiler.binary import Binary, Signature, Source, Variable
-from gpu.compiler.declarations import read_declarations, without_comments
+from gpu.compiler.declarations import without_comments
 from gpu.compiler.diagnostics import NAME_EXPRESSIONS, compile_failure, diagnostics_in
 from gpu.compiler.headers import (
     PRELUDE,
@@ -18,10 +18,10 @@ from gpu.compiler.headers import (
     cuda_include_folder,
     stand_in_headers,
 )
+from gpu.compiler.names import cpp_name, kernel_not_found
 from gpu.compiler.options import nvrtc_options
-from gpu.compiler.ptx import describe
+from gpu.compiler.ptx import PtxModule
 from gpu.compiler.signatures import (
-    cpp_name,
     parameters_of,
     probe_of,
     probe_of_variable,
@@ -41,10 +41,6 @@ _HOST_CODE_AS_DEVICE = ("--device-as-default-execution-space", "--define-macro=_
 """Lets a source keep the functions that it shares with its host program."""
 
 _FILE_DIRECTIVE = re.compile(r'^(\s?\.file\s+\d+ ")([^"\n]*)".*', re.MULTILINE)
-_RESOURCES = re.compile(
-    r"Compiling entry function '([^']+)'(?:.*\n)+?.*Used (\d+) registers(?:.*?(\d+) bytes smem)?"
-)
-_PTXAS_REPORT = re.compile(r"^ptxas +(?:info|\.) .*\n?", re.MULTILINE)
 _SCOPE_OR_TEMPLATE_KERNEL = re.compile(
     r"\bnamespace\s+(?P<namespace>[\w:]+)\s*\{|[{}]"
     r"|\btemplate\s*<[^;{}]{0,500}?\b__global__\b[^;{}]{0,200}?\b(?!__)(?P<kernel>\w+)\s*\("
@@ -56,7 +52,6 @@ class _Output:
     log: str
     ptx: str = ""
     """Empty if the compile failed."""
-    cubin: bytes = b""
     lowered: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -66,6 +61,7 @@ class Nvrtc:
         self._stand_ins = stand_in_headers()
 
     def compile(self, source: Source, arch: int) -> Binary:
+        """The result has no cubin yet."""
         names = [
             *source.kernels,
             *map(probe_of, source.kernels),
@@ -78,25 +74,14 @@ class Nvrtc:
             output = self._run(source, arch, names + kept)
         if not output.ptx:
             raise self._explain(source, arch, output.log)
-        kernels, variables = describe(read_declarations(without_comments(output.ptx)))
+        module = PtxModule(output.ptx)
         for name in source.kernels:
-            if output.lowered[name] not in kernels:
+            if output.lowered[name] not in module.entries:
                 raise self._kernel_not_found(source, arch, name, _NOT_GLOBAL)
-        return Binary(
-            output.cubin,
-            output.ptx,
-            _signatures(source, output, kernels),
-            _variables(source, output, variables),
-        )
+        kernels = {name: _signature(name, output, module) for name in source.kernels}
+        return module.select(kernels, _variables(source, output, module))
 
     def _run(self, source: Source, arch: int, names: Sequence[str]) -> _Output:
-        if arch not in nvrtc.nvrtcGetSupportedArchs()[1]:
-            raise Failure(
-                Code.InvalidTarget,
-                f"CUDA 13 cannot compile for sm_{arch}",
-                hint="Use a GPU of compute capability 7.5 or later.",
-                target=f"sm_{arch}",
-            )
         options = [*self._own_options(arch), *nvrtc_options(source)]
         output = self._attempt(source, names, options)
         if not output.ptx and "not allowed in JIT mode" in output.log:
@@ -105,7 +90,7 @@ class Nvrtc:
         return output
 
     def _attempt(self, source: Source, names: Sequence[str], options: Sequence[str]) -> _Output:
-        headers = self._stand_ins | adapted_to_nvrtc(_user_files(source))
+        headers = self._stand_ins | adapted_to_nvrtc(user_files(source))
         headers[_DEFINES] = "".join(f"#define {n} {v}\n" for n, v in source.defines.items())
         text = headers.pop(source.file)
         _, program = nvrtc.nvrtcCreateProgram(
@@ -124,18 +109,26 @@ class Nvrtc:
             output = _Output(
                 log,
                 _with_plain_file_names(without_probes(ptx), source),
-                _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
                 {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names},
             )
         else:
-            output = _Output(_PTXAS_REPORT.sub("", log) or result.name)
+            output = _Output(log or result.name)
         nvrtc.nvrtcDestroyProgram(program)
         return output
 
     def _own_options(self, arch: int) -> list[str]:
+        known = [each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each <= arch]
+        if not known:
+            raise Failure(
+                Code.InvalidTarget,
+                f"CUDA 13 cannot compile for sm_{arch}",
+                hint="Use a GPU of compute capability 7.5 or later.",
+                target=f"sm_{arch}",
+            )
+        # Code for this very device may use all that it has. A newer one takes portable code.
+        suffix = "a" if max(known) == arch >= 90 else ""
         return [
-            # The cubin is for this very device, so it may use all that the device has.
-            f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}",
+            f"--gpu-architecture=compute_{max(known)}{suffix}",
             f"--include-path={self.include_folder}",
             f"--include-path={self.include_folder / 'cccl'}",
             f"--pre-include={PRELUDE}",
@@ -143,7 +136,6 @@ class Nvrtc:
             "--device-int128",
             "--diag-suppress=47",  # libcu++ defines some of the prelude's macros again.
             "--generate-line-info",
-            "--ptxas-options=--verbose",
             "--no-cache",  # NVRTC's own cache would start the driver.
         ]
 
@@ -154,7 +146,7 @@ class Nvrtc:
         return text
 
     def _explain(self, source: Source, arch: int, log: str) -> Failure:
-        diagnostics = diagnostics_in(log, _user_files(source))
+        diagnostics = diagnostics_in(log, user_files(source))
         if not diagnostics or re.search("(error|fatal) *: out of memory", log, re.IGNORECASE):
             return Failure(Code.PtxGeneration, f"NVRTC gave no code: {log.strip()[-500:]}")
         if all(diagnostic["file"] == NAME_EXPRESSIONS for diagnostic in diagnostics):
@@ -174,14 +166,9 @@ class Nvrtc:
         ptx = self._run(source, arch, ()).ptx
         kernels = set(map(cpp_name, re.findall(r"\.entry ([\w$]+)", ptx)))
         # A template that nothing instantiates leaves no trace in the PTX.
-        for text in _user_files(source).values():
+        for text in user_files(source).values():
             kernels.update(_template_kernels(without_comments(text)))
-        return Failure(
-            Code.KernelNotFound,
-            f"the source has no kernel '{name}': {reason}",
-            kernel=name,
-            kernels=sorted(kernels),
-        )
+        return kernel_not_found(name, reason, kernels)
 
 
 def _template_kernels(text: str) -> Iterator[str]:
@@ -195,7 +182,7 @@ def _template_kernels(text: str) -> Iterator[str]:
             scopes.append(found["namespace"])
 
 
-def _user_files(source: Source) -> dict[str, str]:
+def user_files(source: Source) -> dict[str, str]:
     files = {**source.headers, source.file: source.text}
     return {name: text.removeprefix("\ufeff") for name, text in files.items()}
 
@@ -232,36 +219,19 @@ def _with_plain_file_names(ptx: str, source: Source) -> str:
     return _FILE_DIRECTIVE.sub(rename, ptx)
 
 
-def _signatures(
-    source: Source, output: _Output, kernels: Mapping[str, Signature]
-) -> dict[str, Signature]:
-    resources = {symbol: used for symbol, *used in _RESOURCES.findall(output.log)}
-    signatures = {}
-    for name in source.kernels:
-        kernel = kernels[output.lowered[name]]
-        registers, shared = resources[kernel.symbol]
-        sizes = [parameter.size for parameter in kernel.parameters]
-        signatures[name] = replace(
-            kernel,
-            parameters=parameters_of(output.lowered[probe_of(name)], sizes),
-            registers=int(registers),
-            static_shared=int(shared or 0),
-        )
-    return signatures
+def _signature(name: str, output: _Output, module: PtxModule) -> Signature:
+    kernel = module.signature(output.lowered[name])
+    sizes = [parameter.size for parameter in kernel.parameters]
+    return replace(kernel, parameters=parameters_of(output.lowered[probe_of(name)], sizes))
 
 
-def _variables(
-    source: Source, output: _Output, variables: Mapping[str, Variable]
-) -> dict[str, Variable]:
-    symbols = {name: output.lowered[f"&{name}"] for name in source.variables}
-    for name, symbol in symbols.items():
-        if symbol not in variables:
+def _variables(source: Source, output: _Output, module: PtxModule) -> dict[str, Variable]:
+    found = {}
+    for name in source.variables:
+        if (variable := module.variables.get(output.lowered[f"&{name}"])) is None:
             raise _variable_not_found(name, "it is neither __device__ nor __constant__")
-    found = {s: v for s, v in variables.items() if v.writable and s not in symbols.values()}
-    for name, symbol in symbols.items():
         probe = output.lowered.get(probe_of_variable(name))
-        dtype = parameters_of(probe, [8])[0].dtype if probe else None
-        found[name] = replace(variables[symbol], dtype=dtype)
+        found[name] = replace(variable, dtype=parameters_of(probe, [8])[0].dtype if probe else None)
     return found
 
 

@@ -93,6 +93,15 @@ def nvrtc_options(source: Source) -> list[str]:
     return [f"--{option.lstrip('-')}" for name, option in settings.items() if name in _PASSED_ON]
 
 
+def assembler_options(source: Source) -> list[str]:
+    """Those of them that also bear on the assembler, as nvJitLink spells them."""
+    return [
+        f"-Xptxas={option}"
+        for option in nvrtc_options(source)
+        if option.startswith(("--maxrregcount", "--fmad"))
+    ]
+
+
 def _check_text(text: str) -> str | None:
     # NVRTC would silently stop reading at a NUL.
     if found := re.search("[\0\ud800-\udfff]", text):

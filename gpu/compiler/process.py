@@ -1,4 +1,4 @@
-"""The compiler process. It warms NVRTC once, then forks a confined copy of itself for each source.
+"""The compiler process. It warms up once, then forks a confined copy of itself for each source.
 
 So compiles run side by side, none sees another's text, and their memory ends with them.
 """
@@ -17,7 +17,7 @@ import msgspec
 from gpu.compiler.binary import Source
 from gpu.compiler.confine import confine, yield_processor
 from gpu.compiler.messages import DEADLINE, Refusal, Reply, Request, read_to_end
-from gpu.compiler.nvrtc import Nvrtc
+from gpu.compiler.toolchain import Toolchain
 from gpu.errors import Code, Failure
 from gpu.process.child import die_with
 
@@ -26,8 +26,8 @@ _WARM_UP = Source("__global__ void warm(float* x) { *x = expf(*x); }", ("warm",)
 
 def serve(control: socket.socket) -> None:
     """Each message on `control` carries a socket, over which one compile takes place."""
-    nvrtc = Nvrtc()
-    nvrtc.compile(_WARM_UP, 90)
+    toolchain = Toolchain()
+    toolchain.compile(_WARM_UP, 90)
     requests = msgspec.msgpack.Decoder(Request)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -40,17 +40,17 @@ def serve(control: socket.socket) -> None:
                 try:
                     die_with(parent)
                     control.close()
-                    _compile(nvrtc, requests.decode(read_to_end(channel)), channel)
+                    _compile(toolchain, requests.decode(read_to_end(channel)), channel)
                 finally:
                     os._exit(0)
 
 
-def _compile(nvrtc: Nvrtc, request: Request, channel: socket.socket) -> None:
+def _compile(toolchain: Toolchain, request: Request, channel: socket.socket) -> None:
     channel.sendall(DEADLINE.pack(time.monotonic() + request.seconds))
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # Keeps a crash out of the server's log.
     try:
-        confine(nvrtc.include_folder, seconds=request.seconds, memory=request.memory)
-        reply = Reply(nvrtc.compile(request.source, request.arch))
+        confine(toolchain.nvrtc.include_folder, seconds=request.seconds, memory=request.memory)
+        reply = Reply(toolchain.compile(request.unit, request.arch))
     except Failure as failure:
         reply = Reply(refusal=Refusal.of(failure))
     except Exception as error:

@@ -3,77 +3,100 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Set
+from functools import cached_property
 
-from gpu.compiler.binary import Binary, Signature, Variable
-from gpu.compiler.declarations import Declarations, malformed, read_declarations, without_comments
+from gpu.compiler.binary import Binary, Ptx, Signature, Variable
+from gpu.compiler.declarations import malformed, read_declarations, without_comments
 from gpu.compiler.effects import ModuleEffects
+from gpu.compiler.names import look_up
 from gpu.errors import Code, Failure
 
-NEWEST_VERSION = (9, 0)
-"""That of CUDA 13.0, whose driver is the oldest that we run on."""
+HEADER = re.compile(
+    r"\s*\.version\s+(?P<major>\d{1,4})\.(?P<minor>\d{1,4})\s+\.target\s+(?P<target>\w{1,40})"
+)
+TARGET = re.compile(r"(?:sm|compute)_(\d{2,3})([af]?)")
 
-_HEADER = re.compile(r"\s*\.version\s+(\d{1,4})\.(\d{1,4})\s+\.target\s+(\w{1,40})")
-_TARGET = re.compile(r"(?:sm|compute)_(\d{2,3})([af]?)")
+_DEBUG_TARGET = re.compile(r"(\.target\b[^\n]*?),\s*debug\b")
+_GRID_WORKSPACE = re.compile(r"%envreg[12]\b")
+"""Where the driver puts the address of a cooperative launch's barrier."""
 
 
-def read_ptx(text: str, arch: int) -> Binary:
-    """Checks the header and the declarations. The device checks the instructions as it loads."""
-    # Comments go because the driver refuses any that are not ASCII.
-    ptx = without_comments(text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n"))
+class PtxModule:
+    def __init__(self, ptx: str) -> None:
+        self._text = without_comments(ptx)
+        self._declared = read_declarations(self._text)
+        self._effects = ModuleEffects(self._declared)
+        self.entries = {name: f for name, f in self._declared.functions.items() if f.is_kernel}
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """Every `__device__` or `__constant__` variable, by symbol."""
+        written = {symbol for entry in self.entries for symbol in self._effects.of(entry).writes}
+        return {
+            symbol: Variable(symbol, storage.size, symbol in written)
+            for symbol, storage in self._declared.variables.items()
+            if storage.space != "shared"
+        }
+
+    def signature(self, symbol: str) -> Signature:
+        """All that the text tells; the rest is for the assembler to add."""
+        entry, effects = self.entries[symbol], self._effects.of(symbol)
+        functions = self._declared.functions
+        called = self._effects.reachable(symbol) & functions.keys()
+        return Signature(
+            symbol,
+            entry.parameters,
+            max_threads=entry.max_threads,
+            block=entry.block,
+            cluster=entry.cluster,
+            cooperative=any(_GRID_WORKSPACE.search(functions[name].body) for name in called),
+            reads=frozenset(effects.reads),
+            writes=frozenset(effects.writes),
+        )
+
+    def select(self, kernels: Mapping[str, Signature], variables: Mapping[str, Variable]) -> Binary:
+        """A binary of these and what they use, with no cubin yet. Given none, it keeps all."""
+        asked = {variable.symbol for variable in variables.values()}
+        written = {symbol for kernel in kernels.values() for symbol in kernel.writes}
+        others = {symbol: self.variables[symbol] for symbol in sorted(written - asked)}
+        roots = asked | written | {kernel.symbol for kernel in kernels.values()}
+        text = self._only(self._effects.reachable(*roots)) if roots else self._text
+        return Binary(b"", text, kernels, {**others, **variables})
+
+    def _only(self, kept: Set[str]) -> str:
+        """The text without what is not `kept`. Every line keeps its number."""
+        spans = self._declared.spans
+        if all(kept >= set(span.names) or span.names[0].startswith(".") for span in spans):
+            return self._text
+        # A debugger's tables name everything, so they go too. Line numbers need only the strings.
+        kept = kept | {".debug_str"}
+        parts, done = [], 0
+        for names, start, end in spans:
+            if kept.isdisjoint(names):
+                parts += [self._text[done:start], "\n" * self._text.count("\n", start, end)]
+                done = end
+        return _DEBUG_TARGET.sub(r"\1", "".join([*parts, self._text[done:]]), count=1)
+
+
+def read_ptx(unit: Ptx, arch: int) -> Binary:
+    """Checks the header and the declarations. The assembler checks the instructions."""
+    # Comments go because the assembler refuses any that are not ASCII.
+    ptx = without_comments(unit.text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n"))
     if stray := re.search(r"[^\t-\r -~]", ptx):
         line = ptx.count("\n", 0, stray.start()) + 1
         raise malformed(f"U+{ord(stray[0]):04X} may stand only in a comment", line)
     _check_header(ptx, arch)
-    kernels, variables = describe(read_declarations(ptx))
-    return Binary(b"", ptx, kernels, variables)
-
-
-def describe(declared: Declarations) -> tuple[dict[str, Signature], dict[str, Variable]]:
-    """Every kernel and every `__device__` or `__constant__` variable, by symbol."""
-    module = ModuleEffects(declared)
-    kernels = {}
-    for symbol, function in declared.functions.items():
-        if function.is_kernel:
-            effects = module.of(symbol)
-            kernels[symbol] = Signature(
-                symbol,
-                function.parameters,
-                static_shared=_static_shared(declared, module.reachable(symbol)),
-                max_threads=function.max_threads,
-                reads=frozenset(effects.reads),
-                writes=frozenset(effects.writes),
-            )
-    written = {symbol for kernel in kernels.values() for symbol in kernel.writes}
-    return kernels, {
-        symbol: Variable(symbol, storage.size, symbol in written)
-        for symbol, storage in declared.variables.items()
-        if storage.space != "shared"
-    }
-
-
-def _static_shared(declared: Declarations, symbols: set[str]) -> int:
-    total = 0
-    for symbol in sorted(symbols):
-        function = declared.functions.get(symbol)
-        for storage in function.shared if function else [declared.variables[symbol]]:
-            if storage.space == "shared" and storage.size:
-                total += -total % storage.alignment + storage.size
-    return total
+    module = PtxModule(ptx)
+    kernels, variables = look_up(unit, module.entries, module.variables)
+    return module.select({n: module.signature(symbol) for n, symbol in kernels.items()}, variables)
 
 
 def _check_header(ptx: str, arch: int) -> None:
-    header = _HEADER.match(ptx)
+    header = HEADER.match(ptx)
     if not header:
         raise malformed("it must start with .version and .target", 1)
-    major, minor, target = int(header[1]), int(header[2]), header[3]
-    if (major, minor) > NEWEST_VERSION:
-        raise Failure(
-            Code.InvalidPtxVersion,
-            "PTX {}.{} is newer than {}.{}".format(major, minor, *NEWEST_VERSION),
-            major=major,
-            minor=minor,
-        )
-    if not _runs_on(target, arch):
+    if not runs_on(target := header["target"], arch):
         raise Failure(
             Code.InvalidTarget, f"PTX for {target} does not run on sm_{arch}", target=target
         )
@@ -81,8 +104,8 @@ def _check_header(ptx: str, arch: int) -> None:
         raise malformed("it must declare .address_size 64")
 
 
-def _runs_on(target: str, arch: int) -> bool:
-    found = _TARGET.fullmatch(target)
+def runs_on(target: str, arch: int) -> bool:
+    found = TARGET.fullmatch(target)
     if not found or int(found[1]) > arch:
         return False
     wanted, suffix = int(found[1]), found[2]

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from gpu.compiler.binary import Binary, Source
+from gpu.compiler.binary import Binary, Source, Unit
 from gpu.compiler.cache import DiskCache
 from gpu.compiler.messages import DEADLINE, Reply, Request, read_to_end
 from gpu.compiler.options import check_source
@@ -46,16 +46,17 @@ class Compiler:
         with self._lock:
             self._running()
 
-    def compile(self, source: Source, arch: int) -> Binary:
-        check_source(source)
-        digest = hashlib.sha256(_toolchain() + msgspec.msgpack.encode((source, arch))).hexdigest()
+    def compile(self, unit: Unit, arch: int) -> Binary:
+        if isinstance(unit, Source):
+            check_source(unit)
+        digest = hashlib.sha256(_toolchain() + msgspec.msgpack.encode((unit, arch))).hexdigest()
         with self._lock:
             turn = self._turns.setdefault(digest, threading.Semaphore())
         with turn:  # Those who want the same code wait here, then find it in the cache.
             if cached := self._cache.get(digest):
                 return msgspec.msgpack.decode(cached, type=Binary)
             with self._slots:
-                binary = self._compile(Request(source, arch, self._timeout, self._memory))
+                binary = self._compile(Request(unit, arch, self._timeout, self._memory))
             self._cache.put(digest, msgspec.msgpack.encode(binary))
             return binary
 
@@ -158,7 +159,7 @@ class _Process:
 @functools.cache
 def _toolchain() -> bytes:
     """Changes whenever the same source might compile to something else."""
-    wheels = ("cuda-nvrtc", "cuda-cccl", "cuda-crt", "cuda-runtime", "curand")
+    wheels = ("cuda-nvrtc", "cuda-cccl", "cuda-crt", "cuda-runtime", "curand", "nvjitlink")
     versions = " ".join(metadata.version(f"nvidia-{wheel}") for wheel in wheels)
     files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).digest()

@@ -6,11 +6,11 @@ Demangling the probe's name gives them back, with every typedef and template res
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Sequence
 
 from gpu.compiler.binary import Parameter
+from gpu.compiler.names import demangle, split_outside_brackets
 
 _PROBE_ENTRY = re.compile(
     r"(?:\t// \.\w+\t\w+\n)?(?:\.\w+ )?\.entry _ZN11__graphreel7__probe\w+\(\)\s*\{[^}]*\}\n"
@@ -54,9 +54,6 @@ _LANES = {
 }
 _VECTOR = re.compile(rf"({'|'.join(_LANES)})([1-4])(?:_16a|_32a)?")
 
-_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-_demangle.restype = ctypes.c_char_p  # Never freed: the process ends with its one compile.
-
 
 def probe_of(kernel: str) -> str:
     """The name expression whose lowered name describes the kernel's parameters."""
@@ -70,18 +67,6 @@ def probe_of_variable(variable: str) -> str:
 
 def without_probes(ptx: str) -> str:
     return _PROBE_ENTRY.sub("", ptx)
-
-
-def demangle(symbol: str) -> str | None:
-    """None for a C name, and past the demangler's limit of about a thousand characters."""
-    text = _demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
-    return text.decode() if text else None
-
-
-def cpp_name(symbol: str) -> str:
-    """A kernel's name as a pipeline would spell it."""
-    text = (demangle(symbol) or symbol).replace("(anonymous namespace)::", "")
-    return re.sub(r"_GLOBAL__N_\w+::", "", _split(text.removeprefix("void "), "(")[0])
 
 
 def parameters_of(probe: str, sizes: Sequence[int]) -> tuple[Parameter, ...]:
@@ -107,15 +92,4 @@ def _parameter(description: str, size: int) -> Parameter:
 
 def _template_arguments(text: str) -> list[str]:
     inside = text[text.index("<") + 1 : text.rindex(">")]
-    return [part.strip() for part in _split(inside, ",") if part.strip()]
-
-
-def _split(text: str, separator: str) -> list[str]:
-    """Splits at each separator that is outside all brackets."""
-    parts, start, depth = [], 0, 0
-    for position, character in enumerate(text):
-        if character == separator and not depth:
-            parts.append(text[start:position])
-            start = position + 1
-        depth += (character in "<({") - (character in ">)}")
-    return [*parts, text[start:]]
+    return [part.strip() for part in split_outside_brackets(inside, ",") if part.strip()]

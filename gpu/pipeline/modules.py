@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.resources import files
 from typing import NamedTuple, TypeAlias
 
-from gpu.compiler.binary import Binary, Signature, Source, Variable
-from gpu.compiler.ptx import read_ptx
+from msgspec.structs import replace
+
+from gpu.compiler.binary import Binary, Ptx, Signature, Source, Unit, Variable
 from gpu.errors import Code, Failure
 from gpu.pipeline.model import KernelStep, Origin, Parsed, walk
 from gpu.pipeline.plan import ModuleVariable
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.types import brief
 
-Compile: TypeAlias = Callable[[Source, int], Binary]
+Compile: TypeAlias = Callable[[Unit, int], Binary]
 
 TEST_IF = "graphreel::test_if"
 TEST_WHILE = "graphreel::test_while"
@@ -44,7 +44,8 @@ class Modules:
 
         kernels, variables = _callers(parsed, Origin.USER), tuple(parsed.symbols)
         if parsed.ptx is not None:
-            ptx = self._add(Origin.USER, read_ptx(parsed.ptx, arch))
+            unit = Ptx(parsed.ptx, variables=variables, optional=parsed.source is not None)
+            ptx = self._build(Origin.USER, unit, kernels)
             kernels = {name: step for name, step in kernels.items() if name not in ptx.kernels}
             variables = tuple(name for name in variables if name not in ptx.variables)
         if parsed.source is not None:
@@ -54,7 +55,9 @@ class Modules:
         """Compiles the kernels that lowering wrote."""
         if parsed.generated and (callers := _callers(parsed, Origin.GENERATED)):
             # With no fused multiply-add, each operation rounds as in NumPy, however it was fused.
-            generated = Source(parsed.generated, (), options=("--fmad=false",), file="compute.cu")
+            generated = Source(
+                parsed.generated, options=("--fmad=false",), file="compute.cu", trust_waits=True
+            )
             self._build(Origin.GENERATED, generated, callers)
 
     def _add(self, origin: Origin, binary: Binary) -> Binary:
@@ -62,13 +65,13 @@ class Modules:
         self.binaries.append(binary)
         return binary
 
-    def _build(self, origin: Origin, source: Source, callers: dict[str, str]) -> None:
+    def _build(self, origin: Origin, unit: Unit, callers: dict[str, str]) -> Binary:
         try:
-            binary = self._compile(replace(source, kernels=tuple(sorted(callers))), self._arch)
+            binary = self._compile(replace(unit, kernels=tuple(sorted(callers))), self._arch)
         except Failure as failure:
             failure.step = failure.step or callers.get(failure.members.get("kernel", ""))
             raise
-        self._add(origin, binary)
+        return self._add(origin, binary)
 
     def kernel(self, origin: Origin, name: str, step: str | None) -> Kernel:
         if origin is Origin.SUPPORT and not self._indexes[origin]:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu.compiler.binary import Variable
+from gpu.compiler.binary import Ptx, Source, Variable
 from gpu.compiler.ptx import read_ptx
 from gpu.errors import Code, Failure
 
@@ -44,18 +44,21 @@ again: @!p red.add.u32 [b], 1;
 """
 
 
+def read(text, arch=90):
+    return read_ptx(Ptx(text, ("first", "second"), ("taps", "total", "spare", "steps")), arch)
+
+
 def failure_of(text, arch=90):
     with pytest.raises(Failure) as raised:
-        read_ptx(text, arch)
+        read(text, arch)
     return raised.value
 
 
 def test_declarations_are_read():
-    binary = read_ptx(PTX, 90)
+    binary = read(PTX, 90)
     first, second = binary.kernels["first"], binary.kernels["second"]
-    assert binary.cubin == b""
     assert [p.size for p in first.parameters] == [8, 24, 1]
-    assert (first.max_threads, first.static_shared) == (128, 288)
+    assert first.max_threads == 128
     assert (first.reads, first.writes) == ({"taps", "total"}, {"total"})
     assert (second.parameters, second.reads, second.writes) == ((), {"steps"}, set())
     assert list(binary.variables.values()) == [
@@ -68,13 +71,8 @@ def test_declarations_are_read():
 
 def test_a_bom_crlf_and_accents_change_nothing():
     dirty = "\ufeff" + PTX.replace("hand", "händ").replace("\n", "\r\n") + "\0"
-    assert read_ptx(dirty, 90) == read_ptx(PTX, 90)
-    assert read_ptx(dirty, 90).ptx.count("\n") == PTX.count("\n")
-
-
-def test_a_newer_version_is_refused():
-    failure = failure_of(PTX.replace("8.0", "9.1"))
-    assert (failure.code, failure.members) == (Code.InvalidPtxVersion, {"major": 9, "minor": 1})
+    assert read(dirty, 90) == read(PTX, 90)
+    assert read(dirty, 90).ptx.count("\n") == PTX.count("\n")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +81,7 @@ def test_a_newer_version_is_refused():
 )
 def test_a_target_must_run_on_the_device(target, fits, misfits):
     text = PTX.replace("sm_80", target)
-    assert fits is None or read_ptx(text, fits).kernels
+    assert fits is None or read(text, fits).kernels
     failure = failure_of(text, misfits)
     assert (failure.code, failure.members) == (Code.InvalidTarget, {"target": target})
 
@@ -111,8 +109,90 @@ def test_malformed_text_says_where(text, log):
 @given(st.integers(0, len(PTX)), st.integers(0, 30), st.text('{}()[];,=."/*\n0x9 ', max_size=3))
 def test_damaged_text_gives_a_binary_or_a_failure(start, length, inserted):
     try:
-        binary = read_ptx(PTX[:start] + inserted + PTX[start + length :], 90)
+        binary = read(PTX[:start] + inserted + PTX[start + length :], 90)
     except Failure as failure:
-        assert failure.stage == "load"
+        assert failure.stage == "load" or failure.code is Code.KernelNotFound
     else:
         assert binary.ptx.isascii()
+
+
+def module(body="", before="", version="8.0", target="sm_80", directives=""):
+    return f""".version {version}
+.target {target}
+.address_size 64
+{before}
+.visible .entry k(.param .u64 p) {directives}
+{{
+    .reg .b64 a; .reg .b32 r;
+    ld.param.u64 a, [p];
+    {body}
+    ret;
+}}"""
+
+
+def refusal(compiler, unit):
+    with pytest.raises(Failure) as raised:
+        compiler.compile(unit, 90)
+    return raised.value
+
+
+def test_the_assembler_takes_current_versions_and_no_later(compiler):
+    assert compiler.compile(Ptx(module(version="9.5"), ("k",)), 90).cubin.startswith(b"\x7fELF")
+    failure = refusal(compiler, Ptx(module(version="9.99"), ("k",)))
+    assert (failure.code, failure.members) == (Code.InvalidPtxVersion, {"major": 9, "minor": 99})
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [("add.u32 r, r, a;", "mismatch"), ("frob r;", "frob"), ("call gone;", "Unresolved")],
+)
+def test_what_a_gpu_would_refuse_is_refused_at_its_line(compiler, body, words):
+    unused = ".entry unused() { ret; } .extern .func gone();"
+    failure = refusal(compiler, Ptx(module(body, unused), ("k",)))
+    assert failure.code is Code.PtxLoad
+    assert failure.members["log"].startswith("line 9: ")
+    assert words in failure.members["log"]
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        Ptx(module(version="6.0", target="sm_50"), ("k",)),
+        Ptx(module("st.u32 [a], 1; griddepcontrol.wait;", target="sm_90"), ("k",)),
+        Source('__global__ void k(int* p) { *p = 1; asm("griddepcontrol.wait;"); }', ("k",)),
+        Source("__global__ void k(int* p) { *p = 1; }", ("k",), trust_waits=True),
+    ],
+)
+def test_a_kernel_waits_before_all_else(compiler, unit):
+    binary = compiler.compile(unit, 90)
+    assert binary.kernels["k"].waits
+    assert binary.ptx.partition(".entry")[2].partition("{")[2].startswith("griddepcontrol.wait;")
+    assert isinstance(unit, Source) or binary.ptx.count("\n") == unit.text.count("\n")
+
+
+def test_a_trusted_wait_stays_where_it_is(compiler):
+    text = '__global__ void k(int* p) { asm volatile("griddepcontrol.wait;"); *p = 1; }'
+    binary = compiler.compile(Source(text, ("k",), trust_waits=True), 90)
+    assert (binary.kernels["k"].waits, binary.ptx.count("griddepcontrol")) == (True, 1)
+
+
+def test_code_that_cannot_wait_says_so(compiler):
+    old = module("shfl.idx.b32 r, r, 0, 31; st.u32 [a], r;", version="6.0", target="sm_50")
+    for text, arch in (module(), 80), (old, 90):
+        binary = compiler.compile(Ptx(text, ("k",)), arch)
+        assert binary.cubin
+        assert not binary.kernels["k"].waits
+        assert "griddepcontrol" not in binary.ptx
+
+
+def test_launch_directives_are_in_the_signature(compiler):
+    text = module(target="sm_90", directives=".reqntid 64, 2 .reqnctapercluster 2")
+    kernel = compiler.compile(Ptx(text, ("k",)), 90).kernels["k"]
+    assert (kernel.block, kernel.cluster, kernel.cooperative) == ((64, 2, 1), (2, 1, 1), False)
+
+
+def test_a_card_newer_than_the_tools_gets_portable_ptx(compiler):
+    binary = compiler.compile(Source("__global__ void k(int* p) { *p = 1; }", ("k",)), 150)
+    assert binary.cubin == b""
+    assert ".target sm_121\n" in binary.ptx
+    assert binary.kernels["k"].registers

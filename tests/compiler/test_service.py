@@ -56,6 +56,8 @@ def test_a_cached_source_needs_no_process(tmp_path):
 def test_a_long_compile_holds_up_no_other(tmp_path):
     with ThreadPoolExecutor(1) as pool, opened(tmp_path) as compiler:
         process = started(compiler)
+        compiler.compile(Source(""), 90)  # The warm-up has children too.
+        eventually(lambda: not children(process))
         long = pool.submit(compiler.compile, ENDLESS, 90)
         (fork,) = eventually(lambda: children(process))
         assert compiler.compile(SMALL, 90).cubin

@@ -112,6 +112,19 @@ def test_registers_are_those_that_the_assembler_gave(compiler):
     capped = compiler.compile(Source(text, ("hungry",), options=("--maxrregcount=32",)), 90).kernels
     assert free["lean"].registers < capped["hungry"].registers <= 32
     assert free["hungry"].registers > 96
+    assert free["hungry"].spills == 0 < capped["hungry"].spills
+
+
+def test_local_memory_and_recursion_are_known(compiler):
+    text = """
+    __device__ __noinline__ int pick(int i) { volatile int a[1024]; a[i] = 1; return a[i / 2]; }
+    __device__ int fib(int n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
+    __global__ void plain(int* p) { *p = 1; }
+    __global__ void calls(int* p) { volatile int a[1024]; a[*p] = pick(*p); *p = a[2]; }
+    __global__ void recurs(int* p) { *p = fib(*p) + pick(*p); }"""
+    kernels = compiler.compile(Source(text, ("plain", "calls", "recurs")), 90).kernels
+    found = [(kernel.local // 4096, kernel.recursive) for kernel in kernels.values()]
+    assert found == [(0, False), (2, False), (1, True)]
 
 
 @pytest.mark.parametrize("name", ["missing", "helper", "twice", "ns::reverse", "ns::reverse<x, 1>"])

@@ -74,8 +74,8 @@ def test_what_is_left_out_is_named(body, feature):
 
 
 def test_a_newer_version_or_target_is_refused():
-    version = refusal_of(STORE_SEVEN.replace("9.0", "9.1"))
-    assert (version.status, version.report) == (222, {"major": 9, "minor": 1})
+    version = refusal_of(STORE_SEVEN.replace("9.0", "10.0"))
+    assert (version.status, version.report) == (222, {"major": 10, "minor": 0})
     target = refusal_of(STORE_SEVEN.replace("sm_90", "sm_100a"))
     assert (target.status, target.report) == (209, {"target": "sm_100a"})
 

@@ -29,7 +29,8 @@ from gpu.software.ptx.syntax import (
 )
 from gpu.software.ptx.tokens import Tokens, bits_of, is_name
 
-NEWEST_VERSION = (9, 0)
+NEWEST_VERSION = (9, 99)
+"""A minor version only adds to the language, and what is unknown here is refused by name."""
 NEWEST_TARGET = 90
 
 _LINKAGES = (".visible", ".extern", ".weak", ".common")
