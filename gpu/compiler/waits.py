@@ -12,22 +12,26 @@ from gpu.compiler.ptx import HEADER, TARGET
 FIRST_ARCH = 90
 _FIRST_VERSION = (7, 8)
 _WAIT = "griddepcontrol.wait;"
+_NON_COHERENT = re.compile(r"(?<![\w$.%])(ld(?:\.[\w:]+)*?)\.nc\b")
 
 
 def with_waits(binary: Binary, *, trust_own: bool) -> Binary:
     """Puts the wait first in every entry, on the line of its brace, so no line moves.
 
-    A client's own wait may stand after an access, and a second one costs nothing.
+    A client's own wait may stand after an access, and a second one costs nothing. The assembler
+    moves a non-coherent load above a wait if it likes, so those behind one become plain loads.
     """
     ptx, parts, done = binary.ptx, [], 0
     entries = [f for f in read_declarations(ptx).functions.values() if f.is_kernel]
     for entry in sorted(entries, key=lambda entry: entry.body_start):
-        if not (trust_own and _WAIT in entry.body):
-            parts += [ptx[done : entry.body_start], _WAIT]
-            done = entry.body_start
+        parts.append(_NON_COHERENT.sub(r"\1", ptx[done : entry.body_start]))
+        early, own, _ = entry.body.partition(_WAIT) if trust_own else ("", "", "")
+        parts.append(early if own else _WAIT)
+        done = entry.body_start + (len(early) if own else 0)
+    parts.append(_NON_COHERENT.sub(r"\1", ptx[done:]))
     return replace(
         binary,
-        ptx=HEADER.sub(_recent_enough, "".join([*parts, ptx[done:]]), count=1),
+        ptx=HEADER.sub(_recent_enough, "".join(parts), count=1),
         kernels={name: replace(kernel, waits=True) for name, kernel in binary.kernels.items()},
     )
 

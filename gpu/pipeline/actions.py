@@ -163,9 +163,9 @@ class ProductAction(Action):
         return frozenset()
 
     def _op(self, values: Values) -> Op | None:
-        (m, n, k, batch), leading, strides, _ = self.sizes.measure(values)
-        if not (m and n and k and batch):
+        if (shape := self.sizes.measure(values)) is None:
             return None
+        (m, n, k, batch), leading, strides, _ = shape
         addresses = [place.resolve(values) for place in self.places]
         target, left, right = map(Operand, addresses, leading, strides, self.transposed)
         op = Product(target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32)
@@ -223,6 +223,12 @@ class Unroll:
 
 
 @dataclass(frozen=True)
+class Choice:
+    selector: Count
+    options: tuple[tuple[Task, ...], ...]
+
+
+@dataclass(frozen=True)
 class Decision:
     """An `if`, or a `while` where it has a `retest`. A test's first argument is the condition."""
 
@@ -233,4 +239,4 @@ class Decision:
     bodies: tuple[tuple[Task, ...], ...]
 
 
-Task: TypeAlias = Action | Unroll | Decision
+Task: TypeAlias = Action | Unroll | Choice | Decision

@@ -10,6 +10,7 @@ from gpu.driver.interface import LaunchLimits
 from gpu.errors import Code, Failure
 from gpu.pipeline.actions import (
     Action,
+    Choice,
     CopyAction,
     Decision,
     FillAction,
@@ -35,6 +36,7 @@ from gpu.pipeline.expressions import (
 )
 from gpu.pipeline.model import (
     STATUS,
+    ChoiceStep,
     CopyStep,
     FillStep,
     IfStep,
@@ -147,6 +149,9 @@ class Binder:
                 if not count.names:
                     count.measure({})
                 yield Unroll(count, step.variable, self._tasks(step.steps))
+            case ChoiceStep():
+                selector = Count(step.selector, "choice", step.label)
+                yield Choice(selector, tuple(map(self._tasks, step.options)))
             case WhileStep() | IfStep():
                 yield self._decision(step)
 

@@ -71,6 +71,7 @@ def parse(
         checkpoint=declared.checkpoint,
         blobs=frozenset(declared.blobs.digests),
         tf32="precision" in fields and fields["precision"].choice(schema.PRECISIONS) == "tf32",
+        stack=_stack(fields["stack"]) if "stack" in fields else schema.DEFAULT_STACK,
     )
     problems.raise_if_any()
     return parsed
@@ -86,6 +87,13 @@ def _name(item: Item) -> str:
 
 def _device(item: Item) -> str | None:
     return brief(item.value) if type(item.value) is int else item.string()
+
+
+def _stack(item: Item) -> int:
+    if type(item.value) is int and item.value in schema.STACKS:
+        return item.value
+    item.refuse(f"a number of bytes from {schema.STACKS[0]} to {schema.STACKS[-1]}")
+    return schema.DEFAULT_STACK
 
 
 def _source(fields: Fields) -> Source | None:

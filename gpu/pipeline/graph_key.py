@@ -8,13 +8,13 @@ from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpu.pipeline.actions import Action, Decision, Measure, Task, Unroll
+from gpu.pipeline.actions import Action, Choice, Decision, Measure, Task, Unroll
 from gpu.pipeline.plan import Values
-from gpu.pipeline.sizes import Check, Count, too_many_nodes
+from gpu.pipeline.sizes import Check, Count, ProductSizes, too_many_nodes
 
 
-def leaves(tasks: Iterable[Task]) -> Iterator[Action | Unroll | Decision]:
-    """The tasks of one round, with those inside conditionals, but not those inside repeats."""
+def leaves(tasks: Iterable[Task]) -> Iterator[Task]:
+    """The tasks of one round, with those inside conditionals, but not repeats or choices."""
     for task in tasks:
         yield task
         if isinstance(task, Decision):
@@ -24,13 +24,17 @@ def leaves(tasks: Iterable[Task]) -> Iterator[Action | Unroll | Decision]:
 
 
 def size_names(tasks: Iterable[Task]) -> Iterator[str]:
-    """The names in launch sizes, copy sizes and repeat counts."""
+    """The names in launch sizes, copy sizes, repeat counts and choices."""
     for task in leaves(tasks):
         if isinstance(task, Action):
             yield from task.measure.names
         elif isinstance(task, Unroll):
             yield from task.count.names
             yield from size_names(task.body)
+        elif isinstance(task, Choice):
+            yield from task.selector.names
+            for option in task.options:
+                yield from size_names(option)
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,22 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Branch:
+    selector: Count
+    options: tuple[GraphKey, ...]
+
+
+@dataclass(frozen=True)
 class GraphKey:
     """One round of a list of tasks."""
 
     nodes: int
-    """Without those of `loops`."""
+    """Without those of `loops` and `branches`."""
     checks: tuple[Check, ...]
     measures: tuple[Measure, ...]
     loops: tuple[tuple[Loop, int], ...]
     """Each distinct loop, and how often it occurs."""
+    branches: tuple[tuple[Branch, int], ...]
 
     @classmethod
     def of(cls, tasks: Iterable[Task], dims: Set[str], structural: Set[str]) -> GraphKey:
@@ -58,25 +69,33 @@ class GraphKey:
         checks: dict[Check, None] = {}
         measures: dict[Measure, str | None] = {}
         loops: Counter[Loop] = Counter()
+        branches: Counter[Branch] = Counter()
         for task in leaves(tasks):
             if isinstance(task, Unroll):
                 loops[Loop(task.count, task.variable, cls.of(task.body, dims, structural))] += 1
+                continue
+            if isinstance(task, Choice):
+                options = tuple(cls.of(option, dims, structural) for option in task.options)
+                branches[Branch(task.selector, options)] += 1
                 continue
             nodes += 1
             if isinstance(task, Action):
                 checks |= {check: None for check in task.requires if check.names <= known}
                 # The key has the dims, which settle a size that only they and rounds go into.
                 names = task.measure.names
-                if names and (names <= known or names & structural):
+                varies = names and (names <= known or names & structural)
+                if varies or isinstance(task.measure, ProductSizes):
                     measures.setdefault(task.measure, task.step)
         blamed = tuple(replace(measure, step=step) for measure, step in measures.items())
-        return cls(nodes, tuple(checks), blamed, tuple(loops.items()))
+        return cls(nodes, tuple(checks), blamed, tuple(loops.items()), tuple(branches.items()))
 
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset[str]().union(
             *(measure.names for measure in self.measures),
             *(loop.count.names | loop.body.names for loop, _ in self.loops),
+            *(branch.selector.names for branch, _ in self.branches),
+            *(option.names for branch, _ in self.branches for option in branch.options),
         )
 
     @property
@@ -86,7 +105,8 @@ class GraphKey:
             math.inf if loop.variable in loop.body.names else 1 + loop.body.effort
             for loop, _ in self.loops
         )
-        return len(self.checks) + len(self.measures) + sum(loops)
+        branches = (1 + max(each.effort for each in b.options) for b, _ in self.branches)
+        return len(self.checks) + len(self.measures) + sum(loops) + sum(branches)
 
     def survey(self, values: Values, sizes: list[Hashable], room: int, limit: int) -> int:
         """Checks it, adds its sizes to `sizes`, and returns its nodes, which must fit in `room`."""
@@ -96,6 +116,11 @@ class GraphKey:
             check.verify(values)
         sizes += [measure.measure(values) for measure in self.measures]
         nodes = self.nodes
+        for branch, times in self.branches:
+            sizes.append(chosen := branch.selector.measure(values))
+            nodes += times * branch.options[chosen].survey(values, sizes, room - nodes, limit)
+            if nodes > room:
+                raise too_many_nodes(limit, branch.selector.step)
         for loop, times in self.loops:
             rounds = loop.count.measure(values)
             sizes.append(rounds)

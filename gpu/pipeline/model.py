@@ -191,8 +191,24 @@ class IfStep(_Step):
     otherwise: tuple[Step, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChoiceStep(_Step):
+    """Stands for `options[selector]`, which is settled at capture. Only lowering makes one."""
+
+    selector: Expression
+    options: tuple[tuple[Step, ...], ...]
+
+
 Step: TypeAlias = (
-    KernelStep | ProductStep | ComputeStep | CopyStep | FillStep | RepeatStep | WhileStep | IfStep
+    KernelStep
+    | ProductStep
+    | ChoiceStep
+    | ComputeStep
+    | CopyStep
+    | FillStep
+    | RepeatStep
+    | WhileStep
+    | IfStep
 )
 
 
@@ -218,6 +234,8 @@ class Parsed:
     warm: tuple[Values, ...]
     checkpoint: bool
     blobs: frozenset[str]
+    stack: int
+    """The bytes that a thread of a recursive kernel has for its calls."""
     tf32: bool = False
     """Whether float32 products may round their operands for the tensor cores."""
     generated: str | None = None
@@ -243,6 +261,9 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
             yield from walk(step.steps)
         if isinstance(step, IfStep):
             yield from walk(step.otherwise)
+        if isinstance(step, ChoiceStep):
+            for option in step.options:
+                yield from walk(option)
 
 
 def references(step: Step) -> tuple[Reference, ...]:

@@ -27,7 +27,7 @@ from gpu.pipeline.plan import (
 )
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.requests import ShapeReader, check_scalar, nearest_zero
-from gpu.pipeline.sizes import byte_size, open_checks, round_up, size_of
+from gpu.pipeline.sizes import ProductShape, byte_size, open_checks, round_up, size_of
 from gpu.pipeline.types import DTYPES, brief, is_float, misfit, to_scalar
 from gpu.pipeline.unroll import unroll
 
@@ -56,6 +56,7 @@ class Program:
         self.device = parsed.device
         self.warm = parsed.warm
         self.dims = parsed.dims
+        self.stack = parsed.stack
         self.blobs = parsed.blobs
         self.generated = parsed.generated
         self.modules = modules
@@ -151,12 +152,14 @@ class Program:
         for check in self._shape_checks:
             check.verify(values)
         sizes: list[Hashable] = [buffers, *(values[dim] for dim in self.dims)]
-        device_size = WORKSPACE if self.multiplies else 0
+        device_size = 0
         for tensor, names in self._types.items():
             region = _region(names[0], tensor, values, 0)
             sizes.append(region.shape)
             device_size += len(names) * region.size
         nodes = self._graph_key.survey(values, sizes, self._max_nodes, self._max_nodes)
+        if self.multiplies and any(isinstance(size, ProductShape) for size in sizes):
+            device_size += WORKSPACE
 
         inputs, end = _regions(
             self._uploads, self._lane, values, struct.calcsize(self.scalar_format)

@@ -14,6 +14,7 @@ PIPELINE_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,127}"
 DIGEST = "sha256:[0-9a-f]{64}"
 MAX_WARM = 256
+DEFAULT_STACK, STACKS = 8192, range(1024, 524_288 + 1)
 PRECISIONS = ["full", "tf32"]
 
 
@@ -135,6 +136,12 @@ DOCUMENT: Members = {
     "state": _section("Kept between the replays of a session.", STATE),
     "checkpoint": _CHECKPOINT,
     "precision": _of("string", "tf32 lets float32 products use tensor cores.", enum=PRECISIONS),
+    "stack": _of(
+        "integer",
+        "The bytes of stack that each thread of a recursive kernel has for its calls.",
+        minimum=STACKS[0],
+        maximum=STACKS[-1],
+    ),
     "steps": _ref("steps"),
     "warm": _of(
         "array",

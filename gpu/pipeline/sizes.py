@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from gpu.compiler.binary import Signature
 from gpu.driver.interface import Dim3, LaunchLimits
@@ -133,6 +134,13 @@ class Count:
         return size_of(self.expression, values, self.what, self.step)
 
 
+class ProductShape(NamedTuple):
+    extents: tuple[int, ...]
+    leading: tuple[int, ...]
+    strides: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class ProductSizes:
     """All that a cuBLAS call is captured for."""
@@ -149,16 +157,20 @@ class ProductSizes:
     def names(self) -> frozenset[str]:
         return names_in((*self.extents, *self.leading, *self.strides)) | self.scalars
 
-    def measure(self, values: Values) -> tuple[tuple[int, ...], ...]:
+    def measure(self, values: Values) -> ProductShape | None:
+        """None for an empty product."""
         extents, leading, strides = (
             tuple([size_of(size, values, "product", self.step) for size in sizes])
             for sizes in (self.extents, self.leading, self.strides)
         )
-        if all(extents) and (largest := max(*extents, *leading)) > _MAX_PRODUCT_SIZE:
+        if not all(extents):
+            return None
+        if (largest := max(*extents, *leading)) > _MAX_PRODUCT_SIZE:
             detail = f"a product has a size of {largest}; the limit is {_MAX_PRODUCT_SIZE}"
             hint = "Use a smaller shape."
             raise Failure(Code.TooLarge, detail, hint=hint, step=self.step, limit=_MAX_PRODUCT_SIZE)
-        return extents, leading, strides, tuple(int(values[name]) for name in sorted(self.scalars))
+        scalars = tuple(int(values[name]) for name in sorted(self.scalars))
+        return ProductShape(extents, leading, strides, scalars)
 
 
 @dataclass(frozen=True)

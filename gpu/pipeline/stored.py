@@ -6,9 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
-
-import orjson
+from typing import NamedTuple, TypeAlias
 
 from gpu.errors import Code, Failure
 from gpu.pipeline.expressions import ONE, integer
@@ -16,6 +14,7 @@ from gpu.pipeline.model import Stored, Tensor, spell
 from gpu.pipeline.plan import Contents, Extent, Repeated
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.reading import Item
+from gpu.pipeline.safetensors import Entry, read_header
 from gpu.pipeline.schema import DIGEST
 from gpu.pipeline.sizes import byte_size
 from gpu.pipeline.types import (
@@ -51,19 +50,18 @@ class _Fixed(NamedTuple):
 class _Index(NamedTuple):
     """The table of contents of a safetensors file."""
 
-    entries: dict[str, Any]
+    entries: dict[str, Entry]
     data: Extent
 
     def find(self, key: str) -> tuple[_Fixed, Extent] | None:
         """None if its entry is malformed, or of a type that kernels cannot take."""
-        match self.entries[key]:
-            case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(start), int(end)]}:
-                whole = len(shape) < MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
-                if whole and kind in SAFETENSORS_DTYPES and 0 <= start <= end <= self.data.size:
-                    fixed = _Fixed(SAFETENSORS_DTYPES[kind], tuple(shape))
-                    if fixed.size == end - start:
-                        return fixed, Extent(self.data.path, self.data.offset + start, fixed.size)
-        return None
+        entry = self.entries[key]
+        dtype, (start, end) = SAFETENSORS_DTYPES.get(entry.dtype), entry.data_offsets
+        if dtype is None or len(entry.shape) >= MAX_RANK or end > self.data.size:
+            return None
+        fixed = _Fixed(dtype, entry.shape)
+        extent = Extent(self.data.path, self.data.offset + start, fixed.size)
+        return (fixed, extent) if fixed.size == end - start else None
 
 
 def _read_index(path: Path) -> _Index | None:
@@ -73,10 +71,9 @@ def _read_index(path: Path) -> _Index | None:
         if length > _MAX_HEADER or rest < 0:
             return None
         try:
-            entries = orjson.loads(file.read(length))
-        except orjson.JSONDecodeError:
+            return _Index(read_header(file.read(length)), Extent(path, 8 + length, rest))
+        except ValueError:
             return None
-    return _Index(entries, Extent(path, 8 + length, rest)) if isinstance(entries, dict) else None
 
 
 class StoredReader:
@@ -128,7 +125,9 @@ class StoredReader:
         if path not in self._indexes:
             self._indexes[path] = _read_index(path)
         if (index := self._indexes[path]) is None:
-            fields["blob"].report("'key' is given, but the blob is not a safetensors file")
+            fields["blob"].report(
+                "'key' is given, but the blob is not a safetensors file, or is malformed"
+            )
             return None
         if (found := _find(index, fields["key"], fields.get("stack"))) is None:
             return None

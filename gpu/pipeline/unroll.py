@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from itertools import count
 
-from gpu.pipeline.actions import Action, Decision, Op, Task, Unroll
+from gpu.pipeline.actions import Action, Choice, Decision, Op, Task, Unroll
 from gpu.pipeline.model import STATUS
 from gpu.pipeline.order import Order
 from gpu.pipeline.plan import (
@@ -91,6 +91,8 @@ class _Unroller:
                 for turn in range(task.count.measure(values)):
                     inner = {**values, task.variable: turn} if task.variable else values
                     self.add_tasks(block, task.body, inner)
+            elif isinstance(task, Choice):
+                self.add_tasks(block, task.options[task.selector.measure(values)], values)
             elif isinstance(task, Decision):
                 self._add_decision(block, task, values)
             else:

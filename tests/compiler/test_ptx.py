@@ -94,7 +94,7 @@ def test_a_target_must_run_on_the_device(target, fits, misfits):
         (PTX.replace("[steps]; }", "[steps];"), "line 33: this '{' is never closed"),
         (PTX + "}", "line 34: a '}' closes nothing"),
         (PTX.replace(".param .u8 c", ".param c"), "line 21: '.param c' has no type"),
-        (PTX.replace("flags[32]", "flags[n]"), "an array has"),
+        (PTX.replace("steps[]", "steps[n]"), "an array has"),
         (PTX.replace("again", "agaín"), "line 17: U+00ED"),
     ],
     ids=range(7),
@@ -171,9 +171,17 @@ def test_a_kernel_waits_before_all_else(compiler, unit):
 
 
 def test_a_trusted_wait_stays_where_it_is(compiler):
-    text = '__global__ void k(int* p) { asm volatile("griddepcontrol.wait;"); *p = 1; }'
+    text = """__global__ void k(int* p) {
+        int early;
+        asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(early) : "l"(p));
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        *p = early + __ldg(p + 1);
+    }"""
     binary = compiler.compile(Source(text, ("k",), trust_waits=True), 90)
-    assert (binary.kernels["k"].waits, binary.ptx.count("griddepcontrol")) == (True, 1)
+    before, after = binary.ptx.split("griddepcontrol.wait")
+    assert binary.kernels["k"].waits
+    assert ("ld.global.nc" in before, "ld.global" in after, ".nc" in after) == (True, True, False)
+    assert ".nc" not in compiler.compile(Source(text, ("k",)), 90).ptx
 
 
 def test_code_that_cannot_wait_says_so(compiler):
