@@ -73,6 +73,10 @@ class CubinFile:
             cluster=sizes.get(_CTA_PER_CLUSTER),
         )
 
+    def frame_sizes(self) -> dict[str, int]:
+        """The stack that one call of each function takes, by its symbol."""
+        return {self._symbols[at].name: size for at, size in self._numbers[_FRAME_SIZE].items()}
+
     def _static_shared(self, symbol: str) -> int:
         section = self._sections.get(f".nv.shared.{symbol}")
         size: int = 0 if section is None else section["sh_size"]
