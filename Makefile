@@ -23,6 +23,7 @@ lint: $(READY)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
 
 bench: $(READY)
 	$(PYTHON) -m bench

@@ -1,88 +1,96 @@
-"""`graphreel serve`: start up, listen, and drain on SIGTERM or Ctrl-C."""
+"""The service as an ASGI application, and `graphreel serve`, which runs it on uvicorn."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
-import re
 import resource
 import signal
-import socket
-from contextlib import AsyncExitStack, suppress
-from pathlib import Path
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import cache, partial
+from types import FrameType
 
-import uvloop
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 
+from app import VERSION
 from app.api.access import Access
-from app.api.api import create_app
-from app.api.banner import banner
-from app.api.forward import Forwarder
-from app.api.json_process import JsonProcess
-from app.api.router import Router
-from app.engine.pipeline import Pipeline
-from app.engine.service import Service, open_service
+from app.api.context import Context
+from app.api.gate import Gate
+from app.api.middleware import GateMiddleware
+from app.api.openapi import describe
+from app.api.routes.table import add_routes
 from app.fastpath import heap
-from app.fastpath.listener import Listener, bind
+from app.fastpath.server import Server
 from app.settings import Settings
-from app.wire.files import load_pipeline, pipeline_files
-from gpu.errors import Failure
-from gpu.pipeline.schema import PIPELINE_NAME
+from app.wire.files import pipeline_files
 from gpu.process.pauses import shorten_pauses
 
 
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """The whole service, with settings from the GRAPHREEL_* variables unless some are given.
+
+    Raises Failure if they would leave it open to strangers.
+    """
+    chosen = settings or Settings()
+    access = Access(chosen)
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        async with Context.open(chosen) as context:
+            with _on_exit_signal(context.drain):
+                for path in pipeline_files(chosen.load):
+                    await context.service.load_at_start(path)
+                app.state.gate = Gate(access, context)
+                try:
+                    yield
+                finally:
+                    app.state.gate = None
+
+    app = FastAPIOffline(
+        title="graphreel",
+        version=VERSION,
+        summary="Pipelines of CUDA kernels over HTTP, one graph launch a request.",
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"validatorUrl": None},
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.gate = None
+    app.add_middleware(GateMiddleware)
+    add_routes(app)
+    app.openapi = cache(lambda: describe(app, access.needs_token))  # type: ignore[method-assign]
+    return app
+
+
 def serve(settings: Settings) -> None:
-    """Returns after a drain. Raises Failure if the server cannot start, or cannot save state."""
-    access = Access(settings)
+    """Serves until a drain has ended. Raises Failure if it cannot start, or cannot save state."""
     logging.basicConfig(format="%(message)s")
-    _tune_process()
-    with bind(settings.host, settings.port) as bound:
-        settings.port = bound.getsockname()[1]
-        uvloop.run(_serve(settings, access, bound))
-
-
-async def _serve(settings: Settings, access: Access, bound: socket.socket) -> None:
-    stop, hurry = asyncio.Event(), asyncio.Event()
-
-    def on_signal(number: int) -> None:
-        """A second Ctrl-C cuts the drain short."""
-        (hurry if stop.is_set() and number == signal.SIGINT else stop).set()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-
-    async with AsyncExitStack() as resources:
-        service = await resources.enter_async_context(open_service(settings))
-        forwarder, helper = Forwarder(settings), JsonProcess()
-        resources.push_async_callback(forwarder.close)
-        resources.callback(helper.close)
-        loaded = [await _load(service, path) for path in pipeline_files(settings.load)]
-
-        app = create_app(service, helper, forwarder, stop, needs_token=access.needs_token)
-        router = Router(service, app, access, helper, forwarder)
-        listener = Listener(settings, service.failures, router.route)
-        gc.freeze()  # What start-up made lives for good, and would lengthen every full collection.
-        await listener.listen(bound)
-        print(banner(settings, service.engine.notice, loaded, access.needs_token), flush=True)
-
-        await stop.wait()
-        service.failures.end_streams()
-        await listener.drain(hurry)
-
-
-async def _load(service: Service, path: Path) -> Pipeline:
-    file = load_pipeline(path)
-    named_by_file = "name" not in file.document and re.fullmatch(PIPELINE_NAME, path.stem)
-    try:
-        return await service.load(file, path.stem if named_by_file else None)
-    except Failure as failure:
-        failure.detail = f"{path}: {failure.detail}"
-        raise
-
-
-def _tune_process() -> None:
     heap.keep_large_blocks()
     shorten_pauses()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    Server(create_app(settings), settings).run_until_drained()
+
+
+@contextmanager
+def _on_exit_signal(callback: Callable[[], None]) -> Iterator[None]:
+    """ASGI tells of a shutdown only after the last reply, so listen to the server's signals."""
+    loop = asyncio.get_running_loop()
+
+    def handle(servers: Callable[..., object], number: int, frame: FrameType | None) -> None:
+        loop.call_soon_threadsafe(callback)
+        servers(number, frame)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(servers := signal.getsignal(number)):
+                    signal.signal(number, partial(handle, servers))
+                    restore.callback(signal.signal, number, servers)
+        yield

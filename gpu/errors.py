@@ -327,6 +327,15 @@ class Failure(Exception):
         }
 
 
+def as_failure(error: Exception) -> Failure:
+    """The error itself if it is a Failure, and else `Internal`, with the error as its cause."""
+    if isinstance(error, Failure):
+        return error
+    failure = Failure(Code.Internal, f"unexpected {type(error).__name__}")
+    failure.__cause__ = error
+    return failure
+
+
 def in_bytes(size: int) -> str:
     """A size as messages spell it, such as `1.2 GiB`."""
     for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):

@@ -58,14 +58,22 @@ class Server:
         self.log = self.folder / "server.log"
         self.process = None
 
+    def _command(self, flags):
+        """The arguments of Python, and the variables that stand for flags."""
+        return ["-m", "app", "serve", *flags], {}
+
     def start(self):
         defaults = {"--port": 0, "--device": DEVICE, "--data-dir": self.folder / "data"}
-        command = [sys.executable, "-m", "app", "serve", *self.flags]
-        command += [f"{flag}={value}" for flag, value in defaults.items() if flag not in self.flags]
+        unset = [f"{flag}={value}" for flag, value in defaults.items() if flag not in self.flags]
+        arguments, variables = self._command(self.flags + unset)
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command, cwd=ROOT, env=os.environ | self.env, stdout=log, stderr=log
+                [sys.executable, *arguments],
+                cwd=ROOT,
+                env=os.environ | variables | self.env,
+                stdout=log,
+                stderr=log,
             )
         self.url = eventually(self._announced, timeout=60)[1]
         self.port = httpx.URL(self.url).port
@@ -79,7 +87,7 @@ class Server:
 
     def _announced(self):
         assert self.process.poll() is None, self.log.read_text()
-        return re.search(r"serving on (http://\S+)\s", self.log.read_text())
+        return re.search(r"(?:serving|running) on (http://\S+)\s", self.log.read_text())
 
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""
@@ -120,3 +128,18 @@ class Server:
 
     def device(self):
         return self.get("/v1/devices")["devices"][0]
+
+
+class PlainUvicorn(Server):
+    """The application alone, on uvicorn's own HTTP, with its settings in variables."""
+
+    application = ("--factory", "app.main:create_app")
+
+    def _command(self, flags):
+        variables = {}
+        for flag in " ".join(flags).removeprefix("--").split(" --"):
+            name, value = [*re.split("[ =]", flag, maxsplit=1), "true"][:2]
+            variables[f"GRAPHREEL_{name.upper().replace('-', '_')}"] = value
+        port = f"--port={variables.pop('GRAPHREEL_PORT')}"
+        options = [port, "--no-access-log", "--timeout-keep-alive=600"]
+        return ["-m", "uvicorn", *self.application, *options], variables

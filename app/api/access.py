@@ -7,7 +7,7 @@ import hmac
 import ipaddress
 import re
 
-from app.api.head import Head
+from app.api.head import Head, malformed
 from app.settings import Settings
 from gpu.compiler.confine import landlock_available
 from gpu.errors import Code, Failure
@@ -41,10 +41,21 @@ class Access:
     def needs_token(self) -> bool:
         return self._digest is not None
 
+    def check_address(self, address: tuple[str, int | None] | None) -> None:
+        """Checks the address that a client reached, since another server may listen anywhere."""
+        # One with no port is a Unix socket.
+        if self._digest is None and not (address and (not address[1] or is_loopback(address[0]))):
+            detail = "with no token, this server answers only on loopback"
+            raise Failure(Code.Forbidden, detail, hint="Set GRAPHREEL_TOKEN on the server.")
+
     def check(self, head: Head) -> None:
+        is_open = head.method in ("GET", "HEAD") and _OPEN_TO_ALL.fullmatch(head.path)
+        # Load balancers probe with HTTP/1.0, which does not require one.
+        if not head.headers.get("host") and not (is_open and head.version == "1.0"):
+            raise malformed("it has no Host header")
         if self._digest is None:
             _check_local(head.headers.get("host"), head.headers.get("origin"))
-        elif head.method not in ("GET", "HEAD") or not _OPEN_TO_ALL.fullmatch(head.path):
+        elif not is_open:
             scheme, _, token = head.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer":
                 raise Failure(Code.Unauthorized, "the request has no bearer token")
@@ -66,6 +77,7 @@ def _check_local(host: str | None, origin: str | None) -> None:
 
 def is_loopback(name: str) -> bool:
     try:
+        name = name.removeprefix("::ffff:")
         return name in ("127.0.0.1", "localhost") or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False

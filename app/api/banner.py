@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from app.engine.pipeline import Pipeline
+from app.engine.core import Engine
 from app.settings import Settings
 from gpu.errors import Failure
 from gpu.pipeline.program import Program
@@ -19,17 +18,18 @@ _DIM = 3
 _MOST_NUMBERS = 32
 
 
-def banner(
-    settings: Settings, notice: str | None, loaded: Sequence[Pipeline], needs_token: bool
-) -> str:
+def banner(settings: Settings, engine: Engine, needs_token: bool) -> str:
+    loaded = list(engine.registry.loaded.values())
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
-    lines = [f"graphreel is serving on {url}", *filter(None, [notice])]
+    lines = [f"graphreel is serving on {url}"]
+    if "auto" in settings.device and engine.scheduler.devices[0].kind == "software":
+        lines.append("No NVIDIA driver is installed: kernels run on the software device.")
     if loaded:
         lines.append(f"Loaded {', '.join(pipeline.name for pipeline in loaded)}.")
     samples = [(p, inputs) for p in loaded if (inputs := _sample_inputs(p.program)) is not None]
     if samples:
-        pipeline, inputs = min(samples, key=lambda s: (not s[1], len(str(s[0].document))))
+        pipeline, inputs = min(samples, key=lambda s: (not s[1], len(str(s[0].stored.document))))
         token = ' -H "Authorization: Bearer $GRAPHREEL_TOKEN"' * needs_token
         body = json.dumps({"inputs": inputs})
         lines += ["Try:", f"  curl {url}/v1/pipelines/{pipeline.name}/replay{token} -d '{body}'"]

@@ -1,33 +1,52 @@
-"""A request's line and headers."""
+"""A request's line and headers, as both ways in give them."""
 
 from __future__ import annotations
 
+import string
 from dataclasses import dataclass
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, quote
 
-import httptools
+from starlette.types import Scope
 
-from app.wire.documents import unreadable
+from app.wire.documents import JSON, unreadable
 from app.wire.safetensors import MEDIA_TYPE as SAFETENSORS
 from gpu.errors import Failure
-from gpu.pipeline.types import brief
+from gpu.pipeline.types import brief, misfit
 
-_MAX_FIELDS = 100
+_REPEATABLE = ("outputs",)
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
     method: str
     path: str
-    raw_path: bytes
-    query: bytes
+    """Below the prefix at which the application is mounted."""
+    query: str
+    """As it came, but for a byte outside ASCII, which is percent-encoded."""
     version: str
     headers: dict[str, str]
     """By lower-case name. Repeats are joined with commas."""
     length: int | None
-    """Of the body; None if it comes in chunks."""
-    keep_alive: bool
-    expects_continue: bool
+    """Of the body; None if that is not known before it ends."""
+
+    @staticmethod
+    def of(scope: Scope) -> Head:
+        headers: dict[str, str] = {}
+        for name, value in scope["headers"]:
+            add_header(headers, name, value)
+        version = scope["http_version"]
+        length = headers.get("content-length", "").lstrip("0") or 0
+        open_ended = "transfer-encoding" in headers or (
+            version >= "2" and "content-length" not in headers
+        )
+        return Head(
+            scope["method"],
+            scope["path"].removeprefix(scope.get("root_path", "")),
+            read_query(scope["query_string"]),
+            version,
+            headers,
+            None if open_ended else int(length),
+        )
 
     @property
     def media_type(self) -> str:
@@ -36,8 +55,30 @@ class Head:
     def wants_safetensors(self) -> bool:
         """A reply takes the form of its request, unless Accept prefers the other."""
         weights = preferences(self.headers.get("accept", ""))
-        binary, text = weights.get(SAFETENSORS, 0), weights.get("application/json", 0)
+        binary, text = weights.get(SAFETENSORS, 0), weights.get(JSON, 0)
         return self.media_type == SAFETENSORS if binary == text else binary > text
+
+    def parameters(self) -> list[tuple[str, str]]:
+        """The query's names and values. Raises where reading them would lose something."""
+        try:
+            pairs = parse_qsl(self.query, keep_blank_values=True, errors="strict")
+        except UnicodeDecodeError:
+            raise misfit("query", "percent-encoded UTF-8", brief(self.query)) from None
+        given: dict[str, str] = {}
+        for name, value in pairs:
+            if given.setdefault(name, value) != value and name not in _REPEATABLE:
+                both = f"{brief(given[name])} and {brief(value)}"
+                raise misfit(name[:80], "given once in the query", both)
+        return pairs
+
+
+def add_header(headers: dict[str, str], name: bytes, value: bytes) -> None:
+    key, text = name.decode("latin-1").lower(), value.decode("latin-1").rstrip(" \t")
+    headers[key] = f"{headers[key]}, {text}" if key in headers else text
+
+
+def read_query(raw: bytes) -> str:
+    return quote(raw, safe=string.punctuation)
 
 
 def preferences(header: str) -> dict[str, float]:
@@ -52,73 +93,5 @@ def preferences(header: str) -> dict[str, float]:
     return weights
 
 
-class _Fields:
-    """What the parser calls back."""
-
-    def __init__(self) -> None:
-        self.target = b""
-        self.headers: dict[str, str] = {}
-        self.keep_alive = False
-        self.parser = httptools.HttpRequestParser(self)
-
-    def on_url(self, target: bytes) -> None:
-        self.target = target
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        key, text = name.decode("latin-1").lower(), value.decode("latin-1").rstrip(" \t")
-        self.headers[key] = f"{self.headers[key]}, {text}" if key in self.headers else text
-
-    def on_headers_complete(self) -> None:
-        self.keep_alive = self.parser.should_keep_alive()
-
-    def parse(self, text: bytes) -> tuple[str, str]:
-        """Returns the method and the version."""
-        try:
-            self.parser.feed_data(text)
-        except httptools.HttpParserUpgrade:
-            pass  # An offer of HTTP/2, which a server may ignore.
-        except httptools.HttpParserError as error:
-            raise malformed(str(error)) from None
-        finally:
-            parser = self.parser
-            del self.parser  # It refers to us.
-        return parser.get_method().decode(), parser.get_http_version()
-
-
 def malformed(reason: str, status: int = 400) -> Failure:
     return unreadable(f"the request is not valid HTTP: {reason}", "Send plain HTTP/1.1.", status)
-
-
-def check_beginning(text: bytes) -> None:
-    """Refuses what can never become a head, such as a TLS greeting, without waiting for more."""
-    _Fields().parse(text)
-
-
-def parse_head(text: bytes) -> Head:
-    if text.count(b"\n") > _MAX_FIELDS:
-        raise malformed(f"it has over {_MAX_FIELDS} headers", 431)
-    fields = _Fields()
-    method, version = fields.parse(text)
-    headers = fields.headers
-    try:
-        url = httptools.parse_url(fields.target)
-    except httptools.HttpParserError:
-        raise malformed(f"its target is {brief(fields.target.decode('latin-1'))}") from None
-    if version not in ("1.0", "1.1"):
-        raise malformed(f"its version is {version}")
-    # The parser has refused a length that is repeated, is no number, or comes with chunks.
-    coding = headers.get("transfer-encoding")
-    if coding is not None and (coding.lower(), version) != ("chunked", "1.1"):
-        raise malformed(f"its transfer encoding is {brief(coding)}")
-    raw_path = url.path or b"/"
-    return Head(
-        method,
-        unquote(raw_path.decode("latin-1")),
-        raw_path,
-        url.query or b"",
-        version,
-        headers,
-        None if coding else int(headers.get("content-length", "").lstrip("0") or 0),
-        fields.keep_alive,
-        version == "1.1" and headers.get("expect", "").lower() == "100-continue",
-    )

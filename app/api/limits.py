@@ -1,4 +1,4 @@
-"""Limits on size, and the one budget for the bytes of bodies and unsent replies."""
+"""Limits on size and time, and the one budget for the bytes of bodies and unsent replies."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from app.settings import Settings
 from gpu.errors import Code, Failure, in_bytes
 
 _BINARY_FORMS = "Use safetensors (application/x-safetensors) or the binary tensors of /v2"
+
+PROGRESS = 16 << 10
+"""A client that moves less than this in one timeout has stalled, however steadily it drips."""
 
 
 class Limit(NamedTuple):
@@ -36,6 +39,8 @@ class Limits:
             binary, "a binary reply", "Ask for fewer `outputs`, or raise --max-body."
         )
         self.blob = Limit(int(settings.max_blob), "a blob", "Split it, or raise --max-blob.")
+        self.any_reply = min(json, binary)
+        """A reply of up to this size passes in any form."""
 
 
 class Budget:
@@ -43,11 +48,25 @@ class Budget:
         self.size = size
         self.used = 0
 
-    def refusal(self, wanted: int) -> Failure:
-        """For a request that needs `wanted` bytes in all."""
-        if wanted > self.size:
+    def take(self, size: int, held: int) -> None:
+        """Takes bytes for a request that holds `held` already, or raises."""
+        if self.used + size <= self.size:
+            self.used += size
+        elif held + size > self.size:
             detail = f"a body and its reply may have {in_bytes(self.size)} together"
             hint = "Send less at a time, or raise --max-in-flight."
-            return Failure(Code.TooLarge, detail, hint=hint, limit=self.size)
-        detail = f"other requests hold too much of --max-in-flight ({in_bytes(self.size)})"
-        return Failure(Code.Overloaded, detail, limit=self.size)
+            raise Failure(Code.TooLarge, detail, hint=hint, limit=self.size)
+        else:
+            detail = f"other requests hold too much of --max-in-flight ({in_bytes(self.size)})"
+            raise Failure(Code.Overloaded, detail, limit=self.size)
+
+
+def too_slow(seconds: float) -> Failure:
+    return Failure(
+        Code.Timeout,
+        f"the request stalled for {seconds:g} s before it was complete",
+        hint="Send it without pauses, or raise --client-timeout.",
+        status=408,
+        stage="validate",
+        limit=seconds,
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -12,13 +11,12 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.registry import Collector
 
+from app.api.forward import Forwarder
+from app.engine.core import Engine
+from app.engine.pipeline import Pipeline
+from app.scheduler.jobs import DeviceStatus
+from app.store.failure_log import FailureLog
 from gpu.errors import Code
-
-if TYPE_CHECKING:
-    from app.api.forward import Forwarder
-    from app.engine.core import Engine
-    from app.engine.pipeline import Pipeline
-    from app.store.failure_log import FailureLog
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,23 +26,23 @@ _LATENCY_BITS = range(14, 37)
 """The buckets end at these powers of two, in nanoseconds: from 16 µs to 69 s."""
 
 _OF_PIPELINES: tuple[tuple[Kind, str, str, Callable[[Pipeline], float]], ...] = (
-    (Counter, "replays", "Replays that succeeded.", lambda p: p.stats.replays),
-    (Counter, "captures", "Graphs captured.", lambda p: p.stats.captures),
-    (Counter, "pipeline_failures", "Replays that failed.", lambda p: p.stats.failures),
-    (Counter, "queued_seconds", "Time that replays waited.", lambda p: p.stats.queue_ns / 1e9),
-    (Gauge, "pipeline_isolated", "1 while in the isolation worker.", lambda p: p.isolated),
+    (Counter, "replays", "Replays that succeeded.", lambda p: p.counters.replays),
+    (Counter, "captures", "Graphs captured.", lambda p: p.status.captures),
+    (Counter, "pipeline_failures", "Replays that failed.", lambda p: p.counters.failures),
+    (Counter, "queued_seconds", "Time that replays waited.", lambda p: p.counters.queue_ns / 1e9),
+    (Gauge, "pipeline_isolated", "1 while in the isolation worker.", lambda p: p.status.isolated),
 )
-_OF_DEVICES: tuple[tuple[Kind, str, str, Callable[[dict[str, Any]], float]], ...] = (
-    (Gauge, "memory_used_bytes", "Device memory in use.", lambda d: d["memory"]["used"]),
+_OF_DEVICES: tuple[tuple[Kind, str, str, Callable[[DeviceStatus], float]], ...] = (
+    (Gauge, "memory_used_bytes", "Device memory in use.", lambda d: d.memory.used),
     (
         Gauge,
         "memory_limit_bytes",
         "Device memory allowed.",
-        lambda d: d["memory"]["total"],
+        lambda d: d.memory.total,
     ),
-    (Gauge, "graphs", "Instantiated graphs.", lambda d: d["graphs"]),
-    (Counter, "evictions", "Idle graphs dropped to make room.", lambda d: d["evictions"]),
-    (Counter, "worker_restarts", "Workers replaced.", lambda d: d["worker"]["restarts"]),
+    (Gauge, "graphs", "Instantiated graphs.", lambda d: d.graphs),
+    (Counter, "evictions", "Idle graphs dropped to make room.", lambda d: d.evictions),
+    (Counter, "worker_restarts", "Workers replaced.", lambda d: d.worker.restarts),
 )
 
 
@@ -63,9 +61,11 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engine, failures = self._engine, self._failures
-        yield Gauge("graphreel_ready", "1 while replays can run.", engine.ready)
-        yield Gauge("graphreel_queue_depth", "Replays waiting or running.", engine.queued)
-        yield Gauge("graphreel_pinned_bytes", "Host memory in staging and state.", engine.pinned)
+        yield Gauge("graphreel_ready", "1 while replays can run.", engine.scheduler.ready)
+        yield Gauge("graphreel_queue_depth", "Replays waiting or running.", len(engine.queue))
+        yield Gauge(
+            "graphreel_pinned_bytes", "Host memory in staging and state.", engine.scheduler.pinned
+        )
         yield Counter(
             "graphreel_forwarded", "Requests passed to a state's owner.", self._forwarder.forwarded
         )
@@ -78,16 +78,16 @@ class Metrics(Collector):
             by_code.add_metric([code.name], failures.counts[code.name])
         yield by_code
 
-        devices = engine.devices()
+        devices = engine.scheduler.device_status()
         for kind, name, meaning, of_device in _OF_DEVICES:
             family = kind(f"graphreel_{name}", meaning, labels=["device"])
             for device in devices:
-                family.add_metric([f"{device['kind']}:{device['index']}"], of_device(device))
+                family.add_metric([f"{device.kind}:{device.index}"], of_device(device))
             yield family
 
         for kind, name, meaning, of_pipeline in _OF_PIPELINES:
             family = kind(f"graphreel_{name}", meaning, labels=["pipeline"])
-            for pipeline in engine.loaded.values():
+            for pipeline in engine.registry.loaded.values():
                 family.add_metric([pipeline.name], of_pipeline(pipeline))
             yield family
         yield self._latency()
@@ -95,8 +95,8 @@ class Metrics(Collector):
     def _latency(self) -> Metric:
         meaning = "From a replay's admission to its result."
         histogram = Histogram("graphreel_replay_seconds", meaning, labels=["pipeline"])
-        for pipeline in self._engine.loaded.values():
-            stats = pipeline.stats
+        for pipeline in self._engine.registry.loaded.values():
+            stats = pipeline.counters
             below = list(accumulate(stats.latency))
             buckets = [(str(2**bits / 1e9), below[bits]) for bits in _LATENCY_BITS]
             total = (stats.queue_ns + stats.run_ns) / 1e9

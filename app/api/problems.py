@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from app.store.failure_log import FailureLog
-from app.wire.documents import write_document
-from app.wire.native import JSON_HEADER
-from gpu.errors import Code, Failure
+from app.wire.documents import JSON, write_document
+from gpu.errors import Code, Failure, as_failure
 
 MEDIA_TYPE = "application/problem+json"
 
-_PROBLEM_HEADER = b"content-type: %b\r\n" % MEDIA_TYPE.encode()
 _HEADERS = {
     Code.Overloaded: b"retry-after: 1\r\n",
     Code.Unauthorized: b"www-authenticate: Bearer\r\n",
 }
+
+
+def content_type(media_type: str) -> bytes:
+    return b"content-type: %b\r\n" % media_type.encode()
 
 
 def not_allowed(method: str, allowed: list[str]) -> Failure:
@@ -21,12 +23,26 @@ def not_allowed(method: str, allowed: list[str]) -> Failure:
     return Failure(Code.MethodNotAllowed, detail, allow=allowed)
 
 
-def as_failure(error: Exception) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    failure = Failure(Code.Internal, f"unexpected {type(error).__name__}")
-    failure.__cause__ = error
-    return failure
+def report(
+    log: FailureLog, error: Exception, path: str, pipeline: str | None = None
+) -> tuple[int, bytes, list[bytes | memoryview]]:
+    """Records an error, and returns the status, the header lines and the body of its reply."""
+    failure = as_failure(error)
+    if failure.pipeline is None and failure.code is not Code.NotFound:
+        failure.pipeline = pipeline
+    log.record(failure)
+    _forget_frames(failure)
+    headers = _HEADERS.get(failure.code, b"")
+    if failure.code is Code.MethodNotAllowed:
+        headers += b"allow: %b\r\n" % ", ".join(failure.members.pop("allow")).encode()
+    media_type, document = MEDIA_TYPE, failure.problem()
+    if path == "/v2" or path.startswith("/v2/"):
+        # The protocol's clients keep only this string.
+        step = f" in step {failure.step}" if failure.step else ""
+        reference = f" (failure {failure.failure_id})" if failure.failure_id else ""
+        text = f"{failure.code.name}{step}: {failure.detail}. {failure.hint}{reference}"
+        media_type, document = JSON, {"error": text, **document}
+    return failure.status, content_type(media_type) + headers, [write_document(document)]
 
 
 def _forget_frames(error: BaseException | None) -> None:
@@ -34,19 +50,3 @@ def _forget_frames(error: BaseException | None) -> None:
     while error:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
-
-
-def report(log: FailureLog, failure: Failure, path: str) -> tuple[bytes, bytes]:
-    """Records the failure, and returns the header lines and the body of its reply."""
-    log.record(failure)
-    _forget_frames(failure)
-    headers = _HEADERS.get(failure.code, b"")
-    if failure.code is Code.MethodNotAllowed:
-        headers += b"allow: %b\r\n" % ", ".join(failure.members.pop("allow")).encode()
-    if path != "/v2" and not path.startswith("/v2/"):
-        return _PROBLEM_HEADER + headers, write_document(failure.problem())
-    # The protocol's clients keep only this string.
-    step = f" in step {failure.step}" if failure.step else ""
-    reference = f" (failure {failure.failure_id})" if failure.failure_id else ""
-    error = f"{failure.code.name}{step}: {failure.detail}. {failure.hint}{reference}"
-    return JSON_HEADER + headers, write_document({"error": error, **failure.problem()})

@@ -1,160 +1,161 @@
-"""The replay path of both protocols: body, engine, reply. The usual request makes no task."""
+"""A replay over either protocol: body, engine, reply. The usual request makes no task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from app.api.compression import respond_compressed
-from app.api.forward import Forwarder
-from app.api.json_process import LARGE_JSON, JsonProcess
-from app.api.limits import Limits
-from app.api.problems import as_failure
-from app.api.relay import relay
-from app.engine.core import Engine
+from app.api.codings import compress
+from app.api.context import Context
+from app.api.json_process import LARGE_JSON
+from app.api.problems import content_type
 from app.engine.pipeline import Pipeline
-from app.engine.replay import Options, Outcome, Result
-from app.fastpath.connection import Connection
-from app.store.ownership import Elsewhere
-from app.wire.documents import Bytes
-from app.wire.replay import Form, Replay, Signature
-from gpu.pipeline.plan import Region
+from app.engine.replay import Outcome
+from app.scheduler.tasks import spawn
+from app.wire import inference, safetensors
+from app.wire.documents import JSON, Bytes
+from app.wire.replay import InputSpec, OutputSpec, ReplayRequest, ReplyWriter, Result
+from gpu.errors import Failure, as_failure
+
+HEADER_LENGTH = "inference-header-content-length"
+
+_CONTENT_TYPES = {
+    each: content_type(each) for each in (JSON, safetensors.MEDIA_TYPE, inference.BINARY)
+}
+_JSON_SIZE = b"%b: %%d\r\n" % HEADER_LENGTH.encode()
+
+
+class Exchange(Protocol):
+    """A request whose body has been read. It ends with one call of `respond` or `fail`."""
+
+    hung_up: bool
+
+    def hold(self, size: int) -> None:
+        """Takes bytes from the server's budget until the reply has left, or raises."""
+
+    def respond(self, status: int, headers: bytes, parts: list[Bytes]) -> None:
+        """Sends header lines and a body. No part is looked at again once this returns."""
+
+    def fail(self, error: Exception, pipeline: str | None = None) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
-class ReplayRoute:
-    engine: Engine
-    limits: Limits
-    helper: JsonProcess
-    forwarder: Forwarder
+class ReplayEndpoint:
+    """Serves the replays that have one head."""
+
+    context: Context
     name: str
-    read: Callable[[Signature, Bytes], Replay]
+    read: Callable[[InputSpec, Bytes], ReplayRequest]
     json_size: int | None
     """How much of the body is JSON; None for all."""
     coding: str | None = None
     """How to compress the reply."""
 
-    def handle(self, connection: Connection, body: Bytes) -> None:
-        call = _Call(self, connection, body)
-        pipeline = self.engine.loaded.get(self.name)
-        if pipeline is None or (len(body) > LARGE_JSON and self.is_large(body)):
-            connection.run(call.start_slowly(), self.name)
+    def handle(self, exchange: Exchange, body: Bytes) -> None:
+        context = self.context
+        pipeline = context.registry.loaded.get(self.name)
+        if pipeline is None or (len(body) > LARGE_JSON and self._is_large(body)):
+            self.go_on(exchange, self._handle_slowly(exchange, body))
             return
         try:
-            replay = self.read(pipeline.program.inputs, body)
+            request = self.read(pipeline.program.inputs, body)
         except Exception as error:
-            call.refuse(pipeline, error)
-            return
-        if replay.restarts:
-            connection.run(call.start_slowly(), self.name)
+            exchange.fail(_blamed(error, pipeline))
         else:
-            self.engine.replay(pipeline, replay.inputs, call.options(replay), call.done)
+            context.engine.replay(pipeline, request, _Call(self, exchange, request))
 
-    def is_large(self, body: Bytes) -> bool:
+    def go_on(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        """Goes on with a request in a task. What the task raises is the reply."""
+
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception as error:
+                exchange.fail(error, self.name)
+
+        spawn(guarded())
+
+    async def _handle_slowly(self, exchange: Exchange, body: Bytes) -> None:
+        context = self.context
+        pipeline = await context.registry.get(self.name)
+        try:
+            if self._is_large(body):
+                request = await context.json_process.read(self.read, pipeline.program.inputs, body)
+            else:
+                request = self.read(pipeline.program.inputs, body)
+        except Exception as error:
+            raise _blamed(error, pipeline) from error.__cause__
+        pipeline = await context.registry.get(self.name)  # It may have been replaced meanwhile.
+        context.engine.replay(pipeline, request, _Call(self, exchange, request))
+
+    def _is_large(self, body: Bytes) -> bool:
         return (len(body) if self.json_size is None else self.json_size) > LARGE_JSON
 
 
-class _Call:
-    __slots__ = ("body", "connection", "form", "route", "text_size")
+def _blamed(error: Exception, pipeline: Pipeline) -> Failure:
+    pipeline.blame(failure := as_failure(error))
+    return failure
 
-    form: Form
-    text_size: int
 
-    def __init__(self, route: ReplayRoute, connection: Connection, body: Bytes) -> None:
-        self.route = route
-        self.connection = connection
-        self.body = body
+class _Call(Struct, gc=False):
+    """The engine's caller."""
 
-    def options(self, r: Replay) -> Options:
-        self.form = r.form
-        return Options(r.mode, r.outputs, r.launches, r.session, r.if_version, self)
+    endpoint: ReplayEndpoint
+    exchange: Exchange
+    request: ReplayRequest
+    writer: ReplyWriter | None = None
 
-    def refuse(self, pipeline: Pipeline, error: Exception) -> None:
-        failure = as_failure(error)
-        pipeline.blame(failure)
-        self.connection.fail(failure)
-
-    def fits(self, outputs: Mapping[str, Region]) -> None:
+    def expect(self, outputs: OutputSpec) -> None:
         """Pays for the reply before anything runs, so that no state steps and is then refused."""
-        form, limits = self.form, self.route.limits
-        text = binary = 0
-        for name, region in outputs.items():
-            if form.as_text(name):
-                text += form.longest_text(region.dtype, region.shape)
-            else:
-                binary += region.size
-        if text > limits.json_reply.size or binary > limits.binary_reply.size:
-            limits.json_reply.check(text)
-            limits.binary_reply.check(binary)
-        self.text_size = text
-        self.connection.hold(text + binary)
+        self.writer = writer = outputs[self.request.form]
+        limits = self.endpoint.context.limits
+        if (size := writer.text_size + writer.binary_size) > limits.any_reply:
+            limits.json_reply.check(writer.text_size)
+            limits.binary_reply.check(writer.binary_size)
+        self.exchange.hold(size)
 
     def has_left(self) -> bool:
-        return self.connection.hung_up
+        return self.exchange.hung_up
 
-    def done(self, outcome: Outcome) -> None:
-        connection, name = self.connection, self.route.name
+    def finish(self, outcome: Outcome) -> None:
+        endpoint, writer = self.endpoint, self.writer
         if not isinstance(outcome, Result):
-            if isinstance(outcome, Elsewhere):
-                connection.run(self.forward(outcome), name)
-            else:
-                connection.fail(outcome, name)
+            self.exchange.fail(outcome, endpoint.name)
             return
+        assert writer
         try:
-            if self.text_size > LARGE_JSON:
-                copies = {output: array.copy() for output, array in outcome.outputs.items()}
-                connection.run(self.reply_slowly(replace(outcome, outputs=copies)), name)
+            if writer.text_size > LARGE_JSON:
+                copies = {name: array.copy() for name, array in outcome.outputs.items()}
+                result = replace(outcome, outputs=copies)
+                endpoint.go_on(self.exchange, self._reply_slowly(writer, result))
                 return
-            form = self.form
-            texts = {}
-            if self.text_size:
-                for output, array in outcome.outputs.items():
-                    if form.as_text(output):
-                        texts[output] = form.text_of(array)
-            headers, parts = form.frame(outcome, texts)
+            texts = []
+            for name in writer.text_outputs:
+                texts.append(writer.text_of(outcome.outputs[name]))
+            framed = writer.frame(self.request, outcome, texts)
         except Exception as error:
-            connection.fail(error, name)
+            self.exchange.fail(error, endpoint.name)
         else:
-            self.reply(headers, parts)
+            self._reply(*framed)
 
-    def reply(self, headers: bytes, parts: list[Bytes]) -> None:
-        connection = self.connection
-        if coding := self.route.coding:
-            connection.run(respond_compressed(connection, coding, headers, b"".join(parts)))
+    async def _reply_slowly(self, writer: ReplyWriter, result: Result) -> None:
+        call = self.endpoint.context.json_process.call
+        texts = [await call(writer.text_of, result.outputs[name]) for name in writer.text_outputs]
+        self._reply(*writer.frame(self.request, result, texts))
+
+    def _reply(self, media_type: str, json_size: int | None, parts: list[Bytes]) -> None:
+        headers = _CONTENT_TYPES[media_type]
+        if json_size is not None:
+            headers += _JSON_SIZE % json_size
+        if coding := self.endpoint.coding:
+            self.endpoint.go_on(self.exchange, self._compressed(coding, headers, b"".join(parts)))
         else:
-            connection.respond(200, headers, parts)
+            self.exchange.respond(200, headers, parts)
 
-    async def start_slowly(self) -> None:
-        route, engine = self.route, self.route.engine
-        pipeline = await engine.pipeline(route.name)
-        try:
-            if route.is_large(self.body):
-                replay = await route.helper.read(route.read, pipeline.program.inputs, self.body)
-            else:
-                replay = route.read(pipeline.program.inputs, self.body)
-        except Exception as error:
-            self.refuse(pipeline, error)
-            return
-        if replay.restarts and pipeline.program.state:
-            try:
-                await engine.write_state(pipeline, replay.session, None, replay.if_version)
-                replay.if_version = None
-            except Elsewhere as owner:
-                await self.forward(owner)
-                return
-        pipeline = await engine.pipeline(route.name)  # It may have been replaced meanwhile.
-        engine.replay(pipeline, replay.inputs, self.options(replay), self.done)
-
-    async def reply_slowly(self, result: Result) -> None:
-        texts = {
-            output: await self.route.helper.call(self.form.text_of, array)
-            for output, array in result.outputs.items()
-            if self.form.as_text(output)
-        }
-        self.reply(*self.form.frame(result, texts))
-
-    async def forward(self, owner: Elsewhere) -> None:
-        if not await relay(self.route.forwarder, owner, self.connection, self.body):
-            self.route.handle(self.connection, self.body)
+    async def _compressed(self, coding: str, headers: bytes, body: bytes) -> None:
+        headers += b"content-encoding: %b\r\n" % coding.encode()
+        self.exchange.respond(200, headers, [await compress(body, coding)])

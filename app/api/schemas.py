@@ -1,19 +1,21 @@
-"""The documents of the control routes, as the OpenAPI description gives them."""
+"""What the control routes return."""
 
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from pydantic import BaseModel, Field
+
+from app.scheduler.jobs import DeviceStatus
 
 
-class CudaStatus(Struct):
+class CudaStatus(BaseModel):
     code: int
     name: str
     call: str
 
 
-class Problem(Struct):
+class Problem(BaseModel, extra="allow"):
     """RFC 9457. /v1/errors lists the further members of each code."""
 
     type: str
@@ -30,72 +32,67 @@ class Problem(Struct):
     cuda: CudaStatus | None
 
 
-class InferenceError(Struct):
-    error: str
+class PipelineStats(BaseModel):
+    replays: int = 0
+    captures: int = 0
+    updates: int = 0
+    graphs: int = 0
+    failures: int = 0
+    queue_ns: int = 0
+    run_ns: int = 0
 
 
-class PipelineStats(Struct):
-    replays: int
-    captures: int
-    graphs: int
-    failures: int
-
-
-class Pipeline(Struct):
+class Pipeline(BaseModel):
     name: str
     digest: str
     document: dict[str, Any]
-    dims: list[str]
+    dims: tuple[str, ...]
     isolated: bool
     stats: PipelineStats
 
 
-class PipelinePage(Struct):
+class PipelinePage(BaseModel):
     pipelines: list[Pipeline]
     next: str | None
 
 
-class Counters(Struct):
+class Counters(BaseModel):
     name: str
     isolated: bool
     replays: int
     failures: int
-    latency: Annotated[list[int], Meta(description="Replays by the bit length of their ns.")]
+    latency: Annotated[list[int], Field(description="Replays by the bit length of their ns.")]
 
 
-class Activity(Struct):
+class Activity(BaseModel):
     pipelines: list[Counters]
 
 
-class GraphNode(Struct):
+class GraphNode(BaseModel, extra="allow"):
     id: int
-    kind: Literal["kernel", "memcpy", "memset", "conditional", "empty"]
+    kind: Annotated[str, Field(examples=["kernel", "memcpy", "memset", "conditional"])]
     step: str | None
     kernel: str = ""
     tensor: str = ""
     direction: Literal["upload", "download"] | None = None
-    parent: Annotated[int, Meta(description="The conditional node whose body holds it.")] = -1
+    parent: Annotated[int, Field(description="The conditional node whose body holds it.")] = -1
 
 
-class Graph(Struct):
+class Graph(BaseModel, extra="allow"):
     nodes: list[GraphNode]
     edges: list[tuple[int, int]]
 
 
-class StateVersion(Struct):
+class StateVersion(BaseModel):
     state_version: int
 
 
-class State(StateVersion):
-    state: dict[str, Any]
-
-
-class Blob(Struct):
+class Blob(BaseModel, from_attributes=True):
     digest: str
     size: int
 
 
-class BlobPage(Struct):
+class BlobPage(BaseModel):
     blobs: list[Blob]
     next: str | None
 
@@ -104,59 +101,116 @@ class PastFailure(Problem):
     time: str
 
 
-class FailurePage(Struct):
+class Partial(BaseModel):
+    partial: Annotated[bool, Field(description="The database could not be read.")] = False
+
+
+class FailurePage(Partial):
     failures: list[PastFailure]
     next: str | None
 
 
-class FailureSummary(Struct):
+class FailureSummary(Partial):
     total: int
     by_code: dict[str, int]
     by_pipeline: dict[str, int]
 
 
-class CatalogueEntry(Struct):
+class CatalogueEntry(BaseModel):
     code: str
     type: str
     status: int
     stage: str | None
     title: str
     hint: str
-    members: list[str]
-    aliases: list[str]
+    members: tuple[str, ...]
+    aliases: tuple[str, ...]
     retryable: bool
     recorded: bool
 
 
-class Catalogue(Struct):
+class Catalogue(BaseModel):
     errors: list[CatalogueEntry]
 
 
-class Fault(Struct, forbid_unknown_fields=True):
-    stage: Annotated[str, Meta(examples=["instantiate"])]
-    cuda: str = "CUDA_ERROR_INVALID_VALUE"
-    times: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+class Fault(BaseModel, from_attributes=True):
+    stage: str
+    cuda: str
+    times: int
 
 
-class Memory(Struct):
-    total: int
-    used: int
+class Devices(BaseModel):
+    devices: list[DeviceStatus]
 
 
-class Worker(Struct):
-    pid: int | None
-    restarts: int
+class Live(BaseModel):
+    live: bool = True
 
 
-class Device(Struct):
-    index: int
-    kind: Literal["cuda", "software"]
+class Ready(BaseModel):
+    ready: bool = True
+
+
+# The inference protocol
+
+
+class ServerMetadata(BaseModel):
     name: str
-    uuid: str | None
-    pci: str | None
-    memory: Memory
-    worker: Worker
+    version: str
+    extensions: tuple[str, ...]
 
 
-class Devices(Struct):
-    devices: list[Device]
+class IndexEntry(BaseModel):
+    name: str
+    version: str
+    state: str = "READY"
+    reason: str = ""
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class OutputConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class InputConfig(OutputConfig):
+    optional: bool
+
+
+class ModelConfig(BaseModel):
+    name: str
+    platform: str
+    max_batch_size: int = 0
+    input: list[InputConfig]
+    output: list[OutputConfig]
+
+
+class Duration(BaseModel):
+    count: int
+    ns: int
+
+
+class ModelStatistics(BaseModel):
+    name: str
+    version: str
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, Duration]
+
+
+class Statistics(BaseModel, protected_namespaces=()):
+    model_stats: list[ModelStatistics]

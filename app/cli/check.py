@@ -12,9 +12,10 @@ from app.cli.diagnostics import Diagnostics, report
 from app.cli.inputs import add_input_flag, as_declared, read_inputs
 from app.cli.local import add_engine_flags, local_service
 from app.cli.terminal import say, working
-from app.engine.replay import Options
 from app.engine.service import Service
 from app.wire.files import load_pipeline, pipeline_files
+from app.wire.native import NativeForm
+from app.wire.replay import Options, ReplayRequest
 from gpu.errors import Failure
 
 
@@ -54,13 +55,14 @@ async def _check(service: Service, path: Path, inputs: dict[str, Any] | None, st
             return True
         with working("Replaying in check mode"):
             inputs = as_declared(inputs, pipeline.program)
-            result = await service.engine.run(pipeline, inputs, Options("check"))
+            request = ReplayRequest(inputs, Options(mode="check"), None, NativeForm.JSON)
+            result = await service.engine.run(pipeline, request)
     except Failure as failure:
         report(failure, file)
         return False
     finally:
         if pipeline:  # Its memory must not count against the next file.
-            await service.engine.delete(pipeline.name)
+            await service.engine.registry.delete(pipeline.name)
 
     sys.stdout.write(result.stdout or "")
     diagnostics, passed = Diagnostics(file), True

@@ -15,11 +15,11 @@ from app.cli.diagnostics import report
 from app.cli.inputs import add_input_flag, as_declared, read_inputs
 from app.cli.local import add_engine_flags, local_service
 from app.cli.terminal import working
-from app.engine.replay import Options, Result
 from app.wire.documents import write_document
 from app.wire.files import load_pipeline
-from app.wire.native import reply_json
+from app.wire.native import NativeForm, reply_json
 from app.wire.pipeline_file import PipelineFile
+from app.wire.replay import MODES, Options, ReplayRequest, Result, check_option
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import BFLOAT16
 
@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--mode",
-        choices=("graph", "eager", "check"),
+        choices=MODES,
         default="graph",
         help="eager and check also give the kernels' printf text. Default: graph",
     )
@@ -65,14 +65,14 @@ def execute(arguments: Namespace) -> int:
 
 
 async def _replay(file: PipelineFile, inputs: dict[str, object], arguments: Namespace) -> Result:
-    options = Options(arguments.mode, arguments.outputs, arguments.launches)
+    options = Options(mode=arguments.mode, launches=check_option("launches", arguments.launches))
     async with local_service(arguments) as service:
         with working(f"Building {file.path}"):
             pipeline = await service.load(file)
         with working("Replaying"):
-            return await service.engine.run(
-                pipeline, as_declared(inputs, pipeline.program), options
-            )
+            inputs = as_declared(inputs, pipeline.program)
+            request = ReplayRequest(inputs, options, arguments.outputs, NativeForm.JSON)
+            return await service.engine.run(pipeline, request)
 
 
 def _save(result: Result, folder: Path) -> bytes:

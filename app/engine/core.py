@@ -3,272 +3,174 @@
 from __future__ import annotations
 
 import asyncio
-import builtins
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from time import perf_counter_ns
 from typing import Any
 
 from msgspec.structs import replace
 
-from app.engine.pipeline import Pipeline, Signature, Stats, UnknownShape
+from app.engine.admission import Queue
+from app.engine.builder import Builder
+from app.engine.pipeline import Pipeline
 from app.engine.registry import Registry
-from app.engine.replay import Arrays, Done, Options, Outcome, Replay, Result, as_failure
-from app.engine.sessions import Sessions
-from app.scheduler.device import Device
-from app.scheduler.fork_server import ForkServer
-from app.scheduler.host_memory import HostMemory
+from app.engine.replay import Caller, Outcome, Replay
+from app.engine.sessions import Arrays
+from app.engine.shapes import ShapeKey
+from app.scheduler.attempt import abandonment
+from app.scheduler.core import Scheduler
+from app.scheduler.jobs import Job
 from app.scheduler.tasks import shielded, spawn
 from app.settings import Settings
 from app.store.blobs import Blobs
-from app.store.core import Store, StoredPipeline
+from app.store.core import Store
 from app.store.ownership import Elsewhere
-from gpu.compiler.service import Compiler
-from gpu.driver.faults import STAGES
-from gpu.errors import Code, Failure
+from app.wire.replay import OutputSpec, ReplayRequest, Result
+from gpu.errors import as_failure
 from gpu.pipeline.plan import Values
-from gpu.runtime.messages import Discover
-
-_ISOLATED_SHARE = 8
-"""An isolated pipeline may fill this fraction of the queue, so that it cannot crowd others out."""
-_RESERVE = 16
-"""The last such fraction of the queue is kept for pipelines that have little in it."""
+from gpu.pipeline.types import Array, misfit
 
 
 class Engine:
-    def __init__(self, settings: Settings, store: Store, blobs: Blobs) -> None:
-        self.notice: str | None = None
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler, builder: Builder, registry: Registry
+    ) -> None:
+        self.scheduler = scheduler
+        self.registry = registry
+        self.queue = Queue(settings.max_queue)
         self._settings = settings
-        self._store = store
-        self._blobs = blobs
-        self._nearly_full = settings.max_queue - settings.max_queue // _RESERVE
-        self._devices: builtins.list[Device] = []
-        self._resources = AsyncExitStack()
-        self._surveyor = ThreadPoolExecutor(1, "survey")
+        self._builder = builder
+        self._measurer = ThreadPoolExecutor(1, "shapes")
 
-    async def start(self) -> None:
-        settings = self._settings
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings, store: Store, blobs: Blobs) -> AsyncIterator[Engine]:
+        """At the end it stops the workers, so that no replay can hold it up, then saves state."""
         async with AsyncExitStack() as resources:
-            self._host = host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
-            resources.callback(host.close)
-            resources.callback(self._surveyor.shutdown, wait=False, cancel_futures=True)
-            nursery = ForkServer(host.descriptor, settings.compile_timeout)
-            resources.callback(nursery.close)
-            compiler = Compiler(
-                settings.cache_dir.absolute(),
-                timeout=settings.compile_timeout,
-                memory=int(settings.compile_memory),
-                cache_limit=int(settings.cache_limit),
-            )
-            resources.callback(compiler.close)
-
-            registry = Registry(settings, self._store, self._blobs, compiler, host, self._devices)
+            scheduler = await resources.enter_async_context(Scheduler.open(settings))
+            builder = Builder(settings, blobs, scheduler)
+            resources.callback(builder.close)
+            registry = Registry(settings, store, builder, scheduler)
             resources.push_async_callback(registry.close)
-            resources.push_async_callback(self._stop_devices)
-
-            for info in await nursery.ask(Discover(tuple(settings.device))):
-                self._devices.append(Device(info, nursery, host, settings))
-            await asyncio.gather(*(device.main.start() for device in self._devices))
-            compiler.start()
-            if "auto" in settings.device and self._devices[0].info.kind == "software":
-                self.notice = "No NVIDIA driver is installed: kernels run on the software device."
-
-            self._registry, self._queue, self.loaded = registry, registry.queue, registry.loaded
-            self._resources = resources.pop_all()
-
-    async def stop(self) -> None:
-        """Ends the workers, so that no replay can hold it up, then saves every session."""
-        await self._resources.aclose()
-
-    async def _stop_devices(self) -> None:
-        await asyncio.gather(*(device.stop() for device in self._devices))
-
-    @property
-    def ready(self) -> bool:
-        return any(device.main.cache for device in self._devices)
-
-    @property
-    def queued(self) -> int:
-        return self._queue.length
+            resources.push_async_callback(scheduler.stop)
+            engine = cls(settings, scheduler, builder, registry)
+            resources.callback(engine._measurer.shutdown, wait=False, cancel_futures=True)
+            yield engine
 
     # Replays
 
-    def replay(
-        self, pipeline: Pipeline, inputs: Mapping[str, Any], options: Options, done: Done
-    ) -> None:
-        """Calls `done` exactly once, maybe at once. The inputs must not change until then."""
+    def replay(self, pipeline: Pipeline, request: ReplayRequest, caller: Caller) -> None:
+        """Admits a request, checks it, and gives its job to the scheduler.
+
+        The inputs must not change until the caller has the outcome.
+        """
+        replay = Replay(pipeline, request, caller, self.queue, perf_counter_ns())
         try:
-            if self._queue.length >= self._nearly_full or pipeline.isolated:
-                self._admit(pipeline)
-            replay = pipeline.prepare(inputs, options, done)
-        except UnknownShape as unknown:
-            self._queue.length += 1
-            pipeline.references += 1
-            spawn(self._measure_first(unknown.args[0], pipeline, inputs, options, done))
-            return None
+            self.queue.admit(replay, pipeline)
         except Exception as error:
-            return _refuse(pipeline, error, done)
-        self._queue.length += 1
-        pipeline.references += 1
-        if pipeline.takes_turns:
-            spawn(self._take_turn(replay))
-        else:
-            replay.route()
-        return None
-
-    async def run(self, pipeline: Pipeline, inputs: Mapping[str, Any], options: Options) -> Result:
-        """`replay` for callers that can wait, and need outputs that last."""
-        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-
-        def done(outcome: Outcome) -> None:
-            if future.cancelled():
+            pipeline.blame(failure := as_failure(error))
+            caller.finish(failure)
+            return
+        try:
+            shapes, options = pipeline.shapes, request.options
+            key, arrays, scalars = shapes.read(request)
+            if options.if_version is not None and not pipeline.program.state:
+                raise misfit("if_version", "left out, since the pipeline has no state", "given")
+            entry = shapes.known.get(key)
+            if entry is None or pipeline.turn or options.mode != "graph":
+                spawn(self._replay_slowly(replay, key, arrays, scalars))
                 return
-            if isinstance(outcome, Result):
-                outputs = {name: view.copy() for name, view in outcome.outputs.items()}
-                future.set_result(replace(outcome, outputs=outputs))
-            else:
-                future.set_exception(outcome)
-
-        self.replay(pipeline, inputs, options, done)
-        return await future
-
-    async def _measure_first(
-        self,
-        signature: Signature,
-        pipeline: Pipeline,
-        inputs: Mapping[str, Any],
-        options: Options,
-        done: Done,
-    ) -> None:
-        try:
-            shape = await asyncio.get_running_loop().run_in_executor(
-                self._surveyor, pipeline.measure, signature
-            )
+            caller.expect(entry.outputs)
         except Exception as error:
-            self._queue.length -= 1
-            _refuse(pipeline, error, done)
+            replay.finish(as_failure(error))
         else:
-            self._queue.length -= 1
-            pipeline.remember(signature, shape)
-            self.replay(pipeline, inputs, options, done)
-        pipeline.release()
+            self.scheduler.submit(Job(entry.variant, arrays, scalars, options.launches), replay)
 
-    def _admit(self, pipeline: Pipeline) -> None:
-        limit, length = self._settings.max_queue, self._queue.length
-        if length >= limit:
-            raise Failure(Code.Overloaded, f"{limit} replays are queued already", limit=limit)
-        if pipeline.references > (share := max(1, limit // _ISOLATED_SHARE)):
-            why = "the pipeline is isolated" if pipeline.isolated else "the queue is nearly full"
-            detail = f"{why}, and {share} or more of the pipeline's replays are queued already"
-            raise Failure(Code.Overloaded, detail, limit=share if pipeline.isolated else limit)
+    async def _replay_slowly(
+        self, replay: Replay, key: ShapeKey, arrays: list[Array], scalars: bytes
+    ) -> None:
+        """For a request that may have to wait: for its shapes to be worked out, or for its turn."""
+        pipeline, options = replay.pipeline, replay.request.options
+        try:
+            shapes = pipeline.shapes
+            if entry := shapes.known.get(key):
+                pass
+            elif pipeline.program.slow_layout:
+                measured = self._measurer.submit(shapes.measure, key)
+                entry = shapes.remember(key, await asyncio.wrap_future(measured))
+            else:
+                entry = shapes.remember(key, shapes.measure(key))
+            replay.caller.expect(entry.outputs)
+            job = Job(entry.variant, arrays, scalars, options.launches, options.mode == "check")
+            if job.check:
+                await self._builder.prepare_check(pipeline)
+            if pipeline.turn:
+                await self._take_turn(pipeline.turn, replay, job)
+            else:
+                self.scheduler.submit(job, replay)
+        except Elsewhere as elsewhere:
+            replay.finish(elsewhere)
+        except Exception as error:
+            replay.finish(as_failure(error))
 
-    async def _take_turn(self, replay: Replay) -> None:
+    async def _take_turn(self, turn: asyncio.Lock, replay: Replay, job: Job) -> None:
         """The backlog waits here, so a read, a delete or a newer generation can get in between."""
         pipeline = replay.pipeline
-        async with pipeline.turn:
-            try:
-                if replay.is_abandoned(self._settings):
-                    replay.drop()
-                else:
-                    await (pipeline.sessions.replay(replay) if pipeline.sessions else replay.run())
-            except Elsewhere as elsewhere:
-                replay.end(elsewhere)
-            except Exception as error:
-                replay.end(as_failure(error))
+        sessions = self.registry.sessions(pipeline) if pipeline.program.state else None
+        async with turn:
+            if failure := abandonment(replay, replay.arrived, self._settings.replay_timeout):
+                raise failure
+            await (sessions.replay(replay, job) if sessions else replay.run(self.scheduler, job))
 
-    # Pipelines
-
-    async def submit(
-        self, document: dict[str, Any], *, name: str | None = None, replace: bool = False
-    ) -> tuple[Pipeline, bool]:
-        """Also says whether the name is new."""
-        return await shielded(self._registry.submit(document, name, replace))
-
-    async def pipeline(self, name: str) -> Pipeline:
-        return self.loaded.get(name) or await self._registry.get(name)
-
-    async def delete(self, name: str) -> None:
-        await shielded(self._registry.delete(name))
-
-    async def describe(self, name: str) -> dict[str, Any]:
-        """It need not compile, and for a loaded pipeline needs no database."""
-        if pipeline := self.loaded.get(name):
-            dims = pipeline.program.dims
-            return self._describe(StoredPipeline(name, pipeline.digest, pipeline.document, dims))
-        return self._describe(await self._registry.stored(name))
-
-    async def list(
-        self, limit: int, cursor: str | None
-    ) -> tuple[builtins.list[dict[str, Any]], str | None]:
-        page, following = await self._store.page(limit, cursor)
-        return [self._describe(stored) for stored in page], following
-
-    def _describe(self, stored: StoredPipeline) -> dict[str, Any]:
-        pipeline = self.loaded.get(stored.name)
-        stats = pipeline.stats if pipeline else Stats()
-        counters = {name: value for name, value in vars(stats).items() if name != "latency"}
-        isolated = bool(pipeline and pipeline.isolated)
-        return {**stored._asdict(), "isolated": isolated, "stats": counters}
+    async def run(self, pipeline: Pipeline, request: ReplayRequest) -> Result:
+        """Replays for a caller that can wait, and needs outputs that last."""
+        waiter = _Waiter()
+        self.replay(pipeline, request, waiter)
+        return await waiter.result
 
     async def graph(self, pipeline: Pipeline, given: Values) -> dict[str, Any]:
-        """With no values, the graph that was captured last."""
-        values = pipeline.program.placeholders(given or pipeline.last or {})
-        shape = await pipeline.shape_for(values)
-        holders = (d for d in pipeline.devices if d.main.cache and shape in d.main.cache.pools)
-        station = next(holders, pipeline.devices[0]).main
+        """The nodes and edges of a graph; with no values, of the one that was captured last."""
+        values = pipeline.program.placeholders(given or pipeline.status.last_captured or {})
 
-        async def read_back() -> Any:
-            with _using(pipeline):
-                return await station.command(lambda cache: cache.warm(shape, values, describe=True))
+        async def read_back(user: object) -> dict[str, Any]:
+            try:
+                variant = await pipeline.shapes.variant_for(values)
+                return await self.scheduler.describe(variant, values)
+            finally:
+                pipeline.release(user)
 
-        return dict(await shielded(read_back()))
+        pipeline.users.add(user := object())
+        return await shielded(read_back(user))
 
     # State
 
     async def read_state(self, pipeline: Pipeline, session: str) -> tuple[Arrays, int]:
-        return await shielded(_sessions(pipeline).read(pipeline, session))
+        return await shielded(self.registry.sessions(pipeline).read(pipeline, session))
 
     async def write_state(
         self, pipeline: Pipeline, session: str, arrays: Arrays | None, if_version: int | None = None
     ) -> int:
-        """None resets it. Returns the new version."""
-        return await shielded(_sessions(pipeline).write(pipeline, session, arrays, if_version))
-
-    # Devices
-
-    def devices(self) -> builtins.list[dict[str, Any]]:
-        return [device.describe() for device in self._devices]
-
-    @property
-    def pinned(self) -> int:
-        """Bytes of host memory in staging and state."""
-        return self._host.used
-
-    def inject(self, stage: str, status: int, times: int) -> None:
-        self._host.arena.inject(stage, status, times)
-
-    def clear_faults(self) -> None:
-        for stage in STAGES:
-            self.inject(stage, 0, 0)
+        """Sets a session's state, or resets it if there are no arrays. Returns its new version."""
+        sessions = self.registry.sessions(pipeline)
+        return await shielded(sessions.write(pipeline, session, arrays, if_version))
 
 
-@contextmanager
-def _using(pipeline: Pipeline) -> Iterator[None]:
-    pipeline.references += 1
-    try:
-        yield
-    finally:
-        pipeline.release()
+class _Waiter:
+    def __init__(self) -> None:
+        self.result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
 
+    def expect(self, outputs: OutputSpec) -> None:
+        self._names = outputs.regions
 
-def _sessions(pipeline: Pipeline) -> Sessions:
-    if not pipeline.sessions:
-        hint = 'Only a pipeline with a "state" section has any.'
-        raise Failure(Code.NotFound, f"pipeline '{pipeline.name}' has no state", hint=hint)
-    return pipeline.sessions
+    def finish(self, outcome: Outcome) -> None:
+        if self.result.cancelled():
+            return
+        if isinstance(outcome, Result):
+            outputs = {name: outcome.outputs[name].copy() for name in self._names}
+            self.result.set_result(replace(outcome, outputs=outputs))
+        else:
+            self.result.set_exception(outcome)
 
-
-def _refuse(pipeline: Pipeline, error: Exception, done: Done) -> None:
-    failure = as_failure(error)
-    pipeline.blame(failure)
-    done(failure)
+    def has_left(self) -> bool:
+        return self.result.cancelled()

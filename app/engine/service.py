@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from app.store.blobs import Blobs
 from app.store.core import Store
 from app.store.database import file_errors
 from app.store.failure_log import FailureLog
+from app.wire.files import load_pipeline
 from app.wire.pipeline_file import PipelineFile
 from gpu.errors import Failure
+from gpu.pipeline.schema import PIPELINE_NAME
 
 _CHUNK = 4 << 20
 
@@ -36,8 +39,18 @@ class Service:
                 await self.blobs.stat(digest)
             except Failure:
                 await self.blobs.put(_chunks_of(path))
-        pipeline, _ = await self.engine.submit(file.document, name=name, replace=True)
+        pipeline, _ = await self.engine.registry.submit(file.document, name=name, replace=True)
         return pipeline
+
+    async def load_at_start(self, path: Path) -> None:
+        """Serves a file of `--load`. One with no `name` is called as the file is."""
+        file = load_pipeline(path)
+        named_by_file = "name" not in file.document and re.fullmatch(PIPELINE_NAME, path.stem)
+        try:
+            await self.load(file, path.stem if named_by_file else None)
+        except Failure as failure:
+            failure.detail = f"{path}: {failure.detail}"
+            raise
 
 
 @asynccontextmanager
@@ -48,9 +61,7 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         failures = FailureLog(store, settings)
         resources.push_async_callback(failures.close)
         blobs = Blobs(store, settings)
-        engine = Engine(settings, store, blobs)
-        await engine.start()
-        resources.push_async_callback(engine.stop)
+        engine = await resources.enter_async_context(Engine.open(settings, store, blobs))
         yield Service(settings, store, failures, blobs, engine)
 
 

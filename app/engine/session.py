@@ -8,38 +8,40 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from app.engine.pipeline import Pipeline
-from app.engine.replay import Arrays, Replay
-from app.scheduler.device import Device
-from app.scheduler.host_memory import HostMemory
-from app.scheduler.worker_client import WorkerGone
+from app.scheduler.core import Scheduler
+from app.scheduler.jobs import Job
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
+from gpu.pipeline.types import Array
 from gpu.runtime.arena import whole_pages
 from gpu.runtime.memory import chunks
-from gpu.runtime.messages import NOWHERE, SaveState, StateMove
+from gpu.runtime.messages import NOWHERE, StateMove
 
 _stamps = itertools.count(1)
 
 
 class Session:
-    def __init__(self, name: str, size: int, host: HostMemory) -> None:
-        """Raises `OutOfMemory`."""
+    def __init__(self, name: str, size: int, memory: int, scheduler: Scheduler) -> None:
         self.name = name
         self.version = 0
         self.lost = False
         self.holder: Pipeline | None = None
         """The generation whose device memory has a newer state than the slot does."""
-        self._host = host
+        self._scheduler = scheduler
         self._size = size
-        slot = whole_pages(size)
-        self._memory = host.allocate("state", 2 * slot, lasting=True)
-        self._current, self._spare = self._memory, self._memory + slot
+        self._memory = memory
+        self._current, self._spare = memory, memory + whole_pages(size)
         self._stamp = next(_stamps)
         self._blank = True
-        self._devices: set[Device] = set()
-        """Those whose workers may have pinned the slots."""
+
+    @classmethod
+    async def allocate(cls, name: str, size: int, scheduler: Scheduler) -> Session:
+        return cls(name, size, await scheduler.allocate_state(2 * whole_pages(size)), scheduler)
 
     @property
     def data(self) -> memoryview | None:
@@ -50,31 +52,30 @@ class Session:
         self._slot()[:] = data
         self._blank = False
 
-    def overwrite(self, program: Program, arrays: Arrays) -> None:
+    def overwrite(self, program: Program, arrays: Mapping[str, Array]) -> None:
         for name, region in program.state.items():
-            self._host.array_at(self._current, region)[...] = arrays[name]
+            region.view(self._slot())[...] = arrays[name]
         self._let_go()
         self._advance(next(_stamps))
 
-    async def prepare(self, replay: Replay) -> None:
-        """Tells the replay where its state comes from and goes to."""
+    async def prepare(self, pipeline: Pipeline, job: Job) -> Job:
+        """Tells a job where its state comes from and goes to."""
         if self._blank:
-            await asyncio.to_thread(write_first_values, replay.pipeline.program, self._slot())
+            await asyncio.to_thread(write_first_values, pipeline.program, self._slot())
             self._blank = False
-        self._devices.update(replay.devices)
         source = NOWHERE if self.holder else self._current
-        unsaved = stays_on_device(replay) or replay.options.mode == "check"
-        target = NOWHERE if unsaved else self._spare
-        replay.move = StateMove(source, target, self._stamp, next(_stamps))
+        target = NOWHERE if stays_on_device(pipeline, job) or job.check else self._spare
+        move = StateMove(source, target, self._stamp, next(_stamps))
+        return replace(job, move=move, repeatable=pipeline.program.checkpoint or job.check)
 
-    def commit(self, replay: Replay) -> None:
-        if replay.move.target != NOWHERE:
+    def commit(self, pipeline: Pipeline, job: Job) -> None:
+        if job.move.target != NOWHERE:
             self._current, self._spare = self._spare, self._current
         elif not self.holder:
-            self.holder = replay.pipeline
-            self.holder.references += 1
-            self.holder.holds_state = True
-        self._advance(replay.move.next_stamp)
+            self.holder = pipeline
+            pipeline.users.add(self)
+            self._scheduler.keep_loaded(pipeline.handle, True)
+        self._advance(job.move.next_stamp)
 
     def lose(self) -> None:
         self.lost = True
@@ -82,20 +83,10 @@ class Session:
 
     async def sync_to_host(self) -> None:
         """Copies the state from its holder to the slot."""
-        if not (holder := self.holder):
-            return
-        cache = holder.devices[0].main.cache
-        try:
-            if not (cache and holder in cache.held.programs):
-                raise WorkerGone
-            await cache.link.call(SaveState(holder.number, self._stamp, self._current))
-        except WorkerGone:
-            self.lost = True
-        except Failure as failure:
-            if failure.code is not Code.StateLost:
-                raise
-            self.lost = True
-        self._let_go()
+        if holder := self.holder:
+            if not await self._scheduler.save_state(holder.handle, self._stamp, self._current):
+                self.lost = True
+            self._let_go()
 
     def require(self) -> None:
         if self.lost:
@@ -107,14 +98,10 @@ class Session:
 
     def free(self) -> None:
         self._let_go()
-        self._host.free_after(self._unpin(), self._memory)
-
-    async def _unpin(self) -> None:
-        caches = [cache for device in self._devices for cache in device.caches()]
-        await asyncio.gather(*(cache.unpin((self._current, self._spare)) for cache in caches))
+        self._scheduler.free_state(self._memory, (self._current, self._spare))
 
     def _slot(self) -> memoryview:
-        return self._host.bytes_at(self._current, self._size)
+        return self._scheduler.bytes_at(self._current, self._size)
 
     def _advance(self, stamp: int) -> None:
         self.version += 1
@@ -123,14 +110,14 @@ class Session:
 
     def _let_go(self) -> None:
         if holder := self.holder:
-            self.holder, holder.holds_state = None, False
-            holder.release()
+            self.holder = None
+            self._scheduler.keep_loaded(holder.handle, False)
+            holder.release(self)
 
 
-def stays_on_device(replay: Replay) -> bool:
+def stays_on_device(pipeline: Pipeline, job: Job) -> bool:
     """Only the main worker keeps state: the others come and go."""
-    pipeline = replay.pipeline
-    return not (pipeline.program.checkpoint or replay.shape.eager or pipeline.isolated)
+    return not (pipeline.program.checkpoint or job.variant.eager or pipeline.status.isolated)
 
 
 def write_first_values(program: Program, slot: memoryview) -> None:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from copy import copy
 from functools import partial
 
-from msgspec.structs import replace
-
-from app.engine.pipeline import Pipeline, unknown_name
-from app.engine.replay import Arrays, Outcome, Replay, Result
+from app.engine.pipeline import Pipeline
+from app.engine.replay import Replay
 from app.engine.session import Session, state_lost, stays_on_device, write_first_values
-from app.scheduler.host_memory import HostMemory
+from app.scheduler.core import Scheduler
+from app.scheduler.jobs import Completion, Job
 from app.store.ownership import Claim, Elsewhere, Ownership
+from app.wire.replay import unknown_name
 from gpu.errors import Code, Failure
+from gpu.pipeline.document import digest_of
 from gpu.pipeline.program import Program
-from gpu.pipeline.types import misfit
+from gpu.pipeline.types import Array, misfit
+
+Arrays = dict[str, Array]
 
 _AFTER_LAUNCH = ("launch", "sync", "upload", "download")
 
@@ -29,11 +31,11 @@ class Sessions:
     A session that is dropped from memory is lost, since the store has it marked as dirty.
     """
 
-    def __init__(self, name: str, ownership: Ownership, host: HostMemory) -> None:
+    def __init__(self, name: str, ownership: Ownership, scheduler: Scheduler) -> None:
         self.turn = asyncio.Lock()
         self._name = name
         self._ownership = ownership
-        self._host = host
+        self._scheduler = scheduler
         self._claim: Claim | None = None
         self._open: dict[str, Session] = {}
         self._last: Session | None = None
@@ -50,7 +52,7 @@ class Sessions:
             if self._closed:
                 raise copy(self._closed)
             self._follow(pipeline)
-            if pipeline.schema != self._schema:
+            if pipeline.handle != self._generation and _schema_of(pipeline) != self._schema:
                 detail = "a replace changed the state's declarations while the request waited"
                 raise Failure(Code.Conflict, detail)
             if not (self._claim and self._claim.held()):
@@ -65,24 +67,28 @@ class Sessions:
             yield self._claim
 
     def _follow(self, pipeline: Pipeline) -> None:
-        if pipeline.number > self._generation:
-            if pipeline.schema != self._schema:
+        if pipeline.handle > self._generation:
+            if _schema_of(pipeline) != self._schema:
                 self._drop_all()
-            self._generation, self._schema = pipeline.number, pipeline.schema
+            self._generation, self._schema = pipeline.handle, _schema_of(pipeline)
             self._checkpoint = pipeline.program.checkpoint
 
-    async def replay(self, replay: Replay) -> None:
+    async def replay(self, replay: Replay, job: Job) -> None:
         """Raises if the replay cannot start, and else returns once it has ended."""
-        pipeline, options = replay.pipeline, replay.options
+        pipeline, options = replay.pipeline, replay.request.options
+        if_version = options.if_version
+        if replay.request.restarts:
+            await self.write(pipeline, options.session, None, if_version)
+            if_version = None
         async with self._owned(pipeline) as claim:
             session = await self._session(claim, pipeline.program, options.session)
-            if not (session.holder is pipeline and stays_on_device(replay)):
+            if not (session.holder is pipeline and stays_on_device(pipeline, job)):
                 await self._sync_to_host()
             session.require()
-            _check_version(session.version, options.if_version)
-            await session.prepare(replay)
+            _check_version(session.version, if_version)
+            job = await session.prepare(pipeline, job)
             self._last = session
-            await replay.run(partial(_conclude, claim, session, replay))
+            await replay.run(self._scheduler, job, partial(_conclude, claim, session, replay, job))
 
     async def read(self, pipeline: Pipeline, name: str) -> tuple[Arrays, int]:
         """Reading does not start a session."""
@@ -129,8 +135,8 @@ class Sessions:
 
     async def release(self, retired: Pipeline) -> None:
         """Lets an old generation go after its last replay, if state is all that keeps it."""
-        async with retired.turn, self.turn:
-            if retired.holds_state:
+        async with retired.turn or nullcontext(), self.turn:
+            if self._last and self._last.holder is retired:
                 with suppress(Failure):  # Then the next replay tries again.
                     await self._sync_to_host()
 
@@ -155,7 +161,7 @@ class Sessions:
         if name in self._open:
             return self._open[name]
         # Memory comes first: a session that is opened and then dropped would be lost.
-        session = await self._allocate(name, program.state_size)
+        session = await Session.allocate(name, program.state_size, self._scheduler)
         try:
             session.version, data, lost = await claim.open(name, self._schema, resetting=resetting)
             if lost:
@@ -168,15 +174,6 @@ class Sessions:
         self._open[name] = session
         return session
 
-    async def _allocate(self, name: str, size: int) -> Session:
-        since = time.monotonic()
-        while True:
-            try:
-                return Session(name, size, self._host)
-            except Failure as failure:
-                if not await self._host.relieve(failure.members["requested"], since):
-                    raise
-
     async def _sync_to_host(self) -> None:
         """The device has room for one session's state."""
         if self._last:
@@ -187,21 +184,28 @@ class Sessions:
             self._open.popitem()[1].free()
 
 
-def _conclude(claim: Claim, session: Session, replay: Replay, outcome: Outcome) -> Outcome:
-    advances = replay.options.mode != "check"
-    if isinstance(outcome, Result):
+def _schema_of(pipeline: Pipeline) -> str:
+    """Equal for generations that can take over each other's state."""
+    offsets = {name: region.offset for name, region in pipeline.program.state.items()}
+    return digest_of({"state": pipeline.stored.document.get("state"), "offsets": offsets})
+
+
+def _conclude(
+    claim: Claim, session: Session, replay: Replay, job: Job, outcome: Completion | Failure
+) -> None:
+    if isinstance(outcome, Completion):
         if claim.held():
-            if advances:
-                session.commit(replay)
-            return replace(outcome, state_version=session.version)
+            if not job.check:
+                session.commit(replay.pipeline, job)
+            return replay.finish(outcome, session.version)
         detail = "this replica's lease on the state ran out; the state did not advance"
         outcome = Failure(Code.WorkerLost, detail, hint="Try again.")
-    if isinstance(outcome, Failure) and advances and not replay.pipeline.program.checkpoint:
+    if not job.repeatable:
         if outcome.code is Code.StateLost:
             outcome = session.loss()
         if outcome.code is Code.StateLost or outcome.stage in _AFTER_LAUNCH:
             session.lose()
-    return outcome
+    return replay.finish(outcome)
 
 
 def _check_arrays(program: Program, arrays: Arrays) -> None:

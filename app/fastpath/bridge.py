@@ -1,124 +1,108 @@
-"""Runs a request through an ASGI application, on one of our connections."""
+"""Runs a request through the ASGI application, on one of our connections."""
 
 from __future__ import annotations
 
 import asyncio
-from email.utils import formatdate
+from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Scope
 
-from app.api.forward import Forwarder
-from app.api.relay import relay
-from app.fastpath.connection import Connection
+from app.api.exchange import WATCHES_WRITES
+from app.fastpath.parser import ParsedHead
 from app.fastpath.upload import Upload
-from app.store.ownership import Elsewhere
-from app.wire.documents import Bytes
 
-_SMALL_REPLY = 64 << 10
-"""Sent whatever the budget says, so that an overloaded server can still be watched."""
+
+class Wire(Protocol):
+    """The connection, as a request in the application sees it."""
+
+    closing: bool
+    stalled: bool
+    hung_up: bool
+    on_change: asyncio.Event | None
+
+    def reply_head(self, status: int, headers: bytes) -> bytes: ...
+    def write(self, data: bytes) -> None: ...
+    def finish(self) -> None: ...
+    def abort(self) -> None: ...
 
 
 class Bridge:
-    """Routes find the parsed head in `request.state.head`, and a whole body in `.body`.
+    def __init__(self, wire: Wire, head: ParsedHead, body: Upload, *, asked: bool) -> None:
+        """`asked` says that the client needs no `100 Continue`."""
+        self._wire = wire
+        self._head = head
+        self._body: Upload | None = body
+        self._must_ask = head.expects_continue and not asked
+        self._pending = b""
+        self._chunked = self._complete = False
+        self._changed = wire.on_change = asyncio.Event()
 
-    What the application raises becomes the reply, by the same code as on the replay path.
-    """
-
-    def __init__(self, app: ASGIApp, forwarder: Forwarder) -> None:
-        self._app = app
-        self._forwarder = forwarder
-
-    def handle(self, connection: Connection, body: Bytes | Upload) -> None:
-        connection.run(self._serve(connection, body))
-
-    async def _serve(self, connection: Connection, body: Bytes | Upload) -> None:
-        exchange = _Exchange(connection, body)
-        try:
-            await self._app(exchange.scope, exchange.receive, exchange.send)
-        except Elsewhere as owner:
-            assert not isinstance(body, Upload)
-            if not await relay(self._forwarder, owner, connection, body):
-                self.handle(connection, body)
-            return
-        except Exception as error:
-            if not exchange.started:
-                connection.fail(error, exchange.scope.get("path_params", {}).get("name"))
-                return
-            connection.record(error)
-        if not exchange.complete:
-            connection.abort()
-        connection.finish()
-
-
-class _Exchange:
-    def __init__(self, connection: Connection, body: Bytes | Upload) -> None:
-        head = connection.head
-        assert head
-        self.started = self.complete = False
-        self.scope: Scope = {
+    async def run(self, app: ASGIApp, server: object, client: object) -> None:
+        head = self._head
+        scope: Scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": head.version,
             "scheme": "http",
+            "server": server,
+            "client": client,
             "method": head.method,
             "path": head.path,
             "raw_path": head.raw_path,
             "root_path": "",
-            "query_string": head.query,
+            "query_string": head.query.encode(),
             "headers": [
                 (k.encode("latin-1"), v.encode("latin-1")) for k, v in head.headers.items()
             ],
-            "state": {"head": head, "body": body},
+            "extensions": {WATCHES_WRITES: {}},
         }
-        self._head = head
-        self._connection = connection
-        self._body: Bytes | Upload | None = body
-        self._pending = b""
-        self._chunked = False
-        self._changed = asyncio.Event()
-        connection.on_change = self._changed.set
+        try:
+            await app(scope, self._receive, self._send)
+        finally:
+            if not self._complete:
+                self._wire.abort()
+            self._wire.finish()
 
-    async def receive(self) -> Message:
-        if isinstance(self._body, Upload):
+    async def _receive(self) -> Message:
+        if self._body:
+            if self._must_ask:
+                self._must_ask = False
+                self._wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             piece, more = await self._body.take()
             self._body = self._body if more else None
             return {"type": "http.request", "body": piece, "more_body": more}
-        if self._body is not None:
-            whole, self._body = bytes(self._body), None
-            return {"type": "http.request", "body": whole}
-        while not self._connection.hung_up:
+        while not self._wire.hung_up:
             await self._next_change()
         return {"type": "http.disconnect"}
 
-    async def send(self, message: Message) -> None:
+    async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._start(message["status"], message.get("headers", []))
             return
         data = b"" if self._head.method == "HEAD" else message.get("body", b"")
-        self.complete = not message.get("more_body", False)
+        self._complete = not message.get("more_body", False)
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
-            data += b"0\r\n\r\n" * self.complete
-        self._connection.write(self._pending + data)
+            data += b"0\r\n\r\n" * self._complete
+        self._wire.write(self._pending + data)
         self._pending = b""
-        while self._connection.stalled and not self.complete:
+        while self._wire.stalled:
             await self._next_change()
 
     def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        lines = [*headers, (b"date", formatdate(usegmt=True).encode())]
-        length = dict(headers).get(b"content-length")
-        if length is None and status not in (204, 304) and self._head.method != "HEAD":
+        self._must_ask = False
+        fields = dict(headers)
+        if fields.pop(b"connection", None):
+            self._wire.closing = True
+        has_body = status not in (204, 304) and self._head.method != "HEAD"
+        if has_body and b"content-length" not in fields:
             if self._head.version == "1.1":
                 self._chunked = True
-                lines.append((b"transfer-encoding", b"chunked"))
+                fields[b"transfer-encoding"] = b"chunked"
             else:
-                self._connection.closing = True
-        elif self._head.method == "GET" and int(length or 0) > _SMALL_REPLY:
-            self._connection.hold(int(length or 0))
-        self._pending = self._connection.reply_head(
-            status, b"".join(b"%b: %b\r\n" % line for line in lines)
-        )
-        self.started = True
+                self._wire.closing = True
+        lines = b"".join(b"%b: %b\r\n" % field for field in fields.items())
+        self._pending = self._wire.reply_head(status, lines)
 
     async def _next_change(self) -> None:
         self._changed.clear()

@@ -15,14 +15,16 @@ _FEWEST_CORES = 4
 class BusyPoll:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._affordable = len(os.sched_getaffinity(0)) >= _FEWEST_CORES
         self._until = 0
 
+    @classmethod
+    def if_affordable(cls) -> BusyPoll | None:
+        return cls() if len(os.sched_getaffinity(0)) >= _FEWEST_CORES else None
+
     def keep(self) -> None:
-        if self._affordable:
-            if not self._until:
-                self._loop.call_soon(self._turn)
-            self._until = perf_counter_ns() + _LENGTH_NS
+        if not self._until:
+            self._loop.call_soon(self._turn)
+        self._until = perf_counter_ns() + _LENGTH_NS
 
     def _turn(self) -> None:
         """A loop with a callback ready polls its sockets without waiting."""

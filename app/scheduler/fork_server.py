@@ -1,4 +1,4 @@
-"""The server's end of the nursery: starts processes, kills them, and learns when they are gone."""
+"""The fork server's client: starts processes, kills them, and learns when they are gone."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Started(NamedTuple):
     answer: Answer
 
 
-class ForkServer:
+class ForkServerClient:
     def __init__(self, arena: int, timeout: float) -> None:
         self._arena = arena
         self._timeout = timeout

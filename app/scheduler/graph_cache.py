@@ -1,4 +1,4 @@
-"""Gives each replay a lane in one worker: opens lanes on demand, and evicts to make room."""
+"""Gives each job a lane in one worker: opens lanes on demand, and evicts to make room."""
 
 from __future__ import annotations
 
@@ -9,98 +9,142 @@ from contextlib import asynccontextmanager, suppress
 from copy import copy
 from typing import Any, Protocol, TypeVar
 
-from app.engine.pipeline import Pipeline, Shape
-from app.engine.replay import Replay, as_failure
+from app.scheduler.attempt import Attempt
+from app.scheduler.command_channel import WorkerGone
 from app.scheduler.host_memory import HostMemory
-from app.scheduler.inventory import Holdings
+from app.scheduler.inventory import WorkerInventory
+from app.scheduler.jobs import GraphVariant
 from app.scheduler.lanes import Lane, Pool
+from app.scheduler.programs import ProgramRecord
 from app.scheduler.tasks import spawn
-from app.scheduler.worker_client import Link, WorkerGone
+from app.scheduler.watchdog import MOST_LONG
+from app.scheduler.worker_client import WorkerClient
 from app.settings import Settings
-from gpu.errors import Code, Failure
+from gpu.errors import Code, Failure, as_failure
 from gpu.pipeline.plan import Values
 from gpu.runtime import messages
 
 T = TypeVar("T")
 
 _GROWTH_PAUSE = 1.0
+_LONG_SECONDS = 0.1
 
 
 class Owner(Protocol):
     evictions: int
 
-    def refuse(self, replay: Replay, failure: Failure) -> None: ...
+    def refuse(self, attempt: Attempt, failure: Failure) -> None:
+        """Takes back an attempt that cannot start in this worker."""
+
     async def relieve(self) -> None:
         """Evicts all that is idle in every worker of this device."""
 
 
 class GraphCache:
     def __init__(
-        self, link: Link, arch: int, host: HostMemory, settings: Settings, owner: Owner
+        self, worker: WorkerClient, host: HostMemory, settings: Settings, owner: Owner
     ) -> None:
-        self.link = link
-        self.pools: dict[Shape, Pool] = {}
-        self.held = Holdings(link, arch, host)
+        self.worker = worker
+        self.pools: dict[str, Pool] = {}
+        """By the key of their variant."""
+        self.inventory = WorkerInventory(worker, host)
+        self._replays = worker.replays
         self._host = host
         self._settings = settings
         self._owner = owner
+        self._long_ns = min(_LONG_SECONDS, settings.replay_timeout / 64) * 1e9
+        self._held_back: dict[Pool, None] = {}
+        """Those whose next replay waits for a long one to end, in the order of their turns."""
         self._builder = asyncio.Lock()
         self._reclaiming: asyncio.Future[Lane | None] | None = None
-        link.on_free = self._release
-        link.on_tick = self._drop_abandoned
+        worker.replays.on_free = self._release
+        worker.watchdog.on_tick = self._drop_abandoned
 
-    def submit(self, replay: Replay) -> None:
-        pool = self.pools.get(replay.shape) or self._pool(replay.shape)
-        pool.last_used = replay.arrived
-        if pool.idle:
-            self.link.launch(pool.idle.pop(), replay)
+    # Launching
+
+    def submit(self, attempt: Attempt) -> None:
+        variant = attempt.job.variant
+        pool = self.pools.get(variant.key) or self._pool(attempt.program, variant)
+        pool.last_used = attempt.arrived
+        if pool.idle and not pool.long:
+            self._replays.launch(pool.idle.pop(), attempt)
         else:
-            pool.waiting.append(replay)
-            self._consider_growing(pool)
+            pool.waiting.append(attempt)
+            self._serve(pool)
 
-    def _release(self, lane: Lane) -> None:
+    def _release(self, lane: Lane, run_ns: int) -> None:
         pool = lane.pool
+        lane.captured = False
+        pool.long = run_ns > self._long_ns
+        pool.turned_over = True
         if self._reclaiming:
             self._reclaim(lane)
-        elif pool.waiting and not self.link.doomed:
-            self.link.launch(lane, pool.waiting.popleft())
         else:
             pool.idle.append(lane)
+        if self._held_back:
+            held_back, self._held_back = self._held_back, {}
+            for other in held_back:
+                self._serve(other)
+        if pool.waiting:
+            self._serve(pool)
+
+    def _serve(self, pool: Pool) -> None:
+        """Launches what waits in a pool, and opens another lane if that would help."""
+        while pool.waiting and not self._replays.closed:
+            if pool.long and not self._has_room_for_long(pool):
+                self._held_back[pool] = None
+                return
+            if not pool.idle:
+                break
+            self._replays.launch(pool.idle.pop(), pool.waiting.popleft())
+        if not pool.growing and self._wants_lane(pool):
+            pool.growing = True
+            spawn(self._grow(pool))
+
+    def _has_room_for_long(self, pool: Pool) -> bool:
+        """Long replays take turns, but no graph's wait for another's, which may be endless."""
+        running = [lane.pool for lane, _, _ in self._replays.running.values()]
+        most = 1 if pool.program.struck_lately() else MOST_LONG
+        return pool not in running or sum(each.long for each in running) < most
 
     def _drop_abandoned(self) -> None:
-        for pool in {lane.pool for lane, _ in self.link.running.values()}:
-            for replay in [each for each in pool.waiting if each.is_abandoned(self._settings)]:
-                pool.waiting.remove(replay)
-                replay.drop()
+        patience = self._settings.replay_timeout
+        for pool in {lane.pool for lane, _, _ in self._replays.running.values()}:
+            for attempt in list(pool.waiting):
+                if attempt.drop_if_abandoned(patience):
+                    pool.waiting.remove(attempt)
 
-    async def load(self, pipeline: Pipeline) -> None:
-        async with self._building(pipeline):
-            await self._with_room(lambda: self._load(pipeline))
+    # Commands
 
-    async def warm(self, shape: Shape, values: Values, describe: bool = False) -> Any:
-        """Captures the shape's graph if there is none, and may read it back."""
-        async with self._building(shape.pipeline):
-            pool = self._pool(shape)
+    async def load(self, program: ProgramRecord) -> None:
+        async with self._building(program):
+            await self._with_room(lambda: self._load(program))
+
+    async def capture(
+        self, program: ProgramRecord, variant: GraphVariant, values: Values, describe: bool = False
+    ) -> Any:
+        """Captures the variant's graph if there is none, and may read it back."""
+        async with self._building(program):
+            pool = self._pool(program, variant)
             try:
                 if not pool.size:
-                    self._release(await self._with_room(lambda: self._open_first(pool, values)))
+                    pool.idle.append(await self._with_room(lambda: self._open_first(pool, values)))
                 if describe:
-                    lane = next(lane for lane in self.held.lanes if lane.pool is pool)
-                    return await self.link.call(messages.DescribeGraph(lane.number))
+                    lane = next(lane for lane in self.inventory.lanes if lane.pool is pool)
+                    return await self.worker.call(messages.DescribeGraph(lane.number))
             finally:
                 self._tidy(pool)
 
-    async def forget(self, pipeline: Pipeline) -> None:
-        """Frees what the pipeline is not using."""
-        if pipeline in self.held.programs:
-            pools = [pool for shape, pool in self.pools.items() if shape.pipeline is pipeline]
+    async def forget(self, program: ProgramRecord) -> None:
+        """Frees what the program is not using."""
+        if program in self.inventory.programs:
             with suppress(WorkerGone):
-                await self._close_idle(pools)
-                await self.held.unload(pipeline)
+                await self._close_idle([p for p in self.pools.values() if p.program is program])
+                await self.inventory.unload(program)
 
     async def unpin(self, slots: tuple[int, ...]) -> None:
         with suppress(Failure, WorkerGone):
-            await self.link.call(messages.UnpinSlots(slots))
+            await self.worker.call(messages.UnpinSlots(slots))
 
     async def evict_lanes(self) -> None:
         evicted = await self._close_idle(list(self.pools.values()))
@@ -109,88 +153,86 @@ class GraphCache:
     async def evict_all_idle(self) -> None:
         await self.evict_lanes()
         with suppress(WorkerGone):
-            while await self.held.unload_one():
+            while await self.inventory.unload_one():
                 pass
 
-    async def abandon(self) -> list[Replay]:
-        """Once the worker has been reaped. Returns the replays that were still waiting."""
+    async def abandon(self) -> list[Attempt]:
+        """Frees all, once the worker has been reaped. Returns the attempts that still waited."""
         self._reclaim(None)
         async with self._builder:
-            waiting = [replay for pool in self.pools.values() for replay in pool.waiting]
+            waiting = [attempt for pool in self.pools.values() for attempt in pool.waiting]
             for pool in self.pools.values():
                 pool.waiting.clear()
                 pool.idle.clear()
             self.pools.clear()
-            self.held.clear()
+            self.inventory.clear()
         return waiting
 
     # Growing
 
-    def _pool(self, shape: Shape) -> Pool:
-        if shape not in self.pools:
-            self.pools[shape] = Pool(shape)
-            self.pools[shape].last_used = time.perf_counter_ns()
-        return self.pools[shape]
+    def _pool(self, program: ProgramRecord, variant: GraphVariant) -> Pool:
+        if variant.key not in self.pools:
+            self.pools[variant.key] = Pool(program, variant)
+        return self.pools[variant.key]
 
     def _tidy(self, pool: Pool) -> None:
-        self._consider_growing(pool)
-        if not (pool.size or pool.waiting or pool.growing) and self.pools.get(pool.shape) is pool:
-            del self.pools[pool.shape]
-
-    def _consider_growing(self, pool: Pool) -> None:
-        if not pool.growing and self._wants_lane(pool):
-            pool.growing = True
-            pool.shape.pipeline.references += 1
-            spawn(self._grow(pool))
+        self._serve(pool)
+        in_use = pool.size or pool.waiting or pool.growing
+        if not in_use and self.pools.get(pool.variant.key) is pool:
+            del self.pools[pool.variant.key]
 
     def _wants_lane(self, pool: Pool) -> bool:
-        """Only a shape's first lane may evict: a second one is a luxury."""
-        if self.link.doomed or not pool.waiting:
+        """Only a variant's first lane may evict: a second one is a luxury."""
+        if self._replays.closed or not pool.waiting or pool.idle:
             return False
         return not pool.size or (
             pool.size < pool.most
             and time.monotonic() > pool.grows_after
-            and not self._crowded(pool.shape)
+            and not self._crowded(pool.variant)
+            # Unless lanes come back, and soon, more of them would only share the device.
+            and (pool.size < MOST_LONG or (pool.turned_over and not pool.long))
         )
 
     @asynccontextmanager
-    async def _building(self, pipeline: Pipeline) -> AsyncIterator[None]:
+    async def _building(self, program: ProgramRecord) -> AsyncIterator[None]:
         async with self._builder:
-            self.held.needed = pipeline
+            self.inventory.needed = program
             try:
                 yield
             finally:
-                self.held.needed = None
+                self.inventory.needed = None
+                if program.unregistered:
+                    spawn(self.forget(program))
 
     async def _grow(self, pool: Pool) -> None:
         try:
-            async with self._building(pool.shape.pipeline):
+            async with self._building(pool.program):
                 if self._wants_lane(pool):
                     await self._add_lane(pool, pool.waiting[0])
         finally:
             pool.growing = False
             self._tidy(pool)
-            pool.shape.pipeline.release()
 
-    async def _add_lane(self, pool: Pool, first: Replay) -> None:
+    async def _add_lane(self, pool: Pool, first: Attempt) -> None:
         try:
             if pool.size:
-                lane = await self.held.open(pool, first.values())
+                lane = await self.inventory.open(pool, first.values())
             else:
                 lane = await self._with_room(lambda: self._open_first(pool, first.values()))
         except WorkerGone:
-            first.workers_lost += not self.link.has_culprit
+            if pool.waiting and pool.waiting[0] is first and not self.worker.has_culprit:
+                pool.waiting[0] = first.after_lost_worker()
         except Exception as error:
             pool.grows_after = time.monotonic() + _GROWTH_PAUSE
             self._refuse_waiting(pool, first, as_failure(error))
         else:
-            if pool.waiting:
-                pool.waiting[0].captured = not pool.shape.eager
-            self._release(lane)
+            lane.captured = bool(pool.waiting)
+            pool.idle.append(lane)
+            pool.turned_over = False
 
-    def _refuse_waiting(self, pool: Pool, first: Replay, failure: Failure) -> None:
+    def _refuse_waiting(self, pool: Pool, first: Attempt, failure: Failure) -> None:
         if failure.code is Code.Timeout:  # It cost a worker, and so would each further try.
-            pool.shape.pipeline.strike(failure)
+            pool.program.strike(failure)
             while pool.waiting:
                 self._owner.refuse(pool.waiting.popleft(), copy(failure))
         elif not pool.size and pool.waiting and pool.waiting[0] is first:
@@ -198,51 +240,53 @@ class GraphCache:
             self._owner.refuse(pool.waiting.popleft(), failure)
 
     async def _open_first(self, pool: Pool, values: Values) -> Lane:
-        shape = pool.shape
-        await self._load(shape.pipeline)
-        while shape.layout.device_size <= self.link.memory_limit and self._crowded(shape):
+        variant = pool.variant
+        await self._load(pool.program)
+        while variant.layout.device_size <= self.worker.memory_limit and self._crowded(variant):
             if (spare := await self._evict()) is None:
                 break
             # Patches go by an exec's first graph, whose modules must stay loaded.
-            if spare.pool.shape.pipeline is shape.pipeline and not self._crowded(shape, spare):
-                return await self.held.open(pool, values, spare)
-            await self.held.close(spare)
-        return await self.held.open(pool, values)
+            if spare.pool.program is pool.program and not self._crowded(variant, spare):
+                return await self.inventory.open(pool, values, spare)
+            await self.inventory.close(spare)
+        return await self.inventory.open(pool, values)
 
-    async def _load(self, pipeline: Pipeline) -> None:
-        await self.held.load(pipeline)
-        if len(self.held.programs) > self._settings.max_graphs:  # Modules are in no other budget.
-            await self.held.unload_one()
+    async def _load(self, program: ProgramRecord) -> None:
+        await self.inventory.load(program)
+        # Modules are in no other budget.
+        if len(self.inventory.programs) > self._settings.max_graphs:
+            await self.inventory.unload_one()
 
     # Evicting
 
-    def _crowded(self, shape: Shape, leaving: Lane | None = None) -> bool:
-        freed = leaving.pool.shape.layout.device_size if leaving else 0
+    def _crowded(self, variant: GraphVariant, leaving: Lane | None = None) -> bool:
+        layout, worker = variant.layout, self.worker
+        freed = leaving.pool.variant.layout.device_size if leaving else 0
         return (
-            len(self.held.lanes) >= self._settings.max_graphs
-            or self.held.nodes + shape.layout.nodes > self._settings.max_cached_nodes
-            or self.link.memory_used - freed + shape.layout.device_size > self.link.memory_limit
+            len(self.inventory.lanes) >= self._settings.max_graphs
+            or self.inventory.nodes + layout.nodes > self._settings.max_cached_nodes
+            or worker.memory_used - freed + layout.device_size > worker.memory_limit
         )
 
-    async def _with_room(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _with_room(self, allocate: Callable[[], Awaitable[T]]) -> T:
         """Tries again after `OutOfMemory` for as long as evicting can help."""
         since, relieved = time.monotonic(), False
         while True:
             try:
-                return await attempt()
+                return await allocate()
             except Failure as failure:
                 on_host = failure.cuda is None
                 requested = failure.members.get("requested", 0)
-                limit = self._host.limit if on_host else self.link.memory_limit
+                limit = self._host.limit if on_host else self.worker.memory_limit
                 if failure.code is not Code.OutOfMemory or requested > limit:
                     raise
-                if self.link.doomed:  # All that this worker holds is about to be free.
+                if self.worker.doomed:  # All that this worker holds is about to be free.
                     raise WorkerGone from None
                 if requested > failure.members.get("available", 0):
-                    if not on_host and await self.held.unload_one():
+                    if not on_host and await self.inventory.unload_one():
                         continue
                     if lane := await self._evict():
-                        await self.held.close(lane)
+                        await self.inventory.close(lane)
                         continue
                 if on_host and await self._host.relieve(requested, since):
                     continue
@@ -256,7 +300,7 @@ class GraphCache:
         idle = (pool for pool in self.pools.values() if pool.idle)
         if pool := min(idle, key=lambda pool: pool.last_used, default=None):
             lane = self._remove(pool.idle.pop(0))
-        elif self.link.running and not self.link.doomed:
+        elif self._replays.running and not self.worker.doomed:
             self._reclaiming = asyncio.get_running_loop().create_future()
             if (finished := await self._reclaiming) is None:
                 raise WorkerGone
@@ -275,11 +319,11 @@ class GraphCache:
         closing = []
         for pool in pools:
             while pool.idle:
-                closing.append(self.held.close(self._remove(pool.idle.pop())))
+                closing.append(self.inventory.close(self._remove(pool.idle.pop())))
         await asyncio.gather(*closing)
         return len(closing)
 
     def _remove(self, lane: Lane) -> Lane:
-        self.held.remove(lane)
+        self.inventory.remove(lane)
         self._tidy(lane.pool)
         return lane

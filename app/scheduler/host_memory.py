@@ -75,7 +75,7 @@ class HostMemory:
             await asyncio.sleep(_RETRY_SECONDS)
         return True
 
-    def free_after(self, unpinning: Awaitable[None], start: int) -> asyncio.Task[None]:
+    def free_after(self, unpinning: Awaitable[object], start: int) -> asyncio.Task[None]:
         async def finish() -> None:
             await unpinning
             self.free(start)

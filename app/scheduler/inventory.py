@@ -6,56 +6,57 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 
-from app.engine.pipeline import Pipeline
+from app.scheduler.command_channel import WorkerGone
 from app.scheduler.host_memory import HostMemory
 from app.scheduler.lanes import Lane, Pool
-from app.scheduler.worker_client import Link, WorkerGone
+from app.scheduler.programs import ProgramRecord
+from app.scheduler.worker_client import WorkerClient
 from gpu.errors import Failure
 from gpu.pipeline.plan import Values
 from gpu.runtime import messages
 
 
-class Holdings:
+class WorkerInventory:
     """A lane leaves in two steps: `remove` hides it at once, then `close` or `open` frees it."""
 
-    def __init__(self, link: Link, arch: int, host: HostMemory) -> None:
+    def __init__(self, worker: WorkerClient, host: HostMemory) -> None:
         self.lanes: set[Lane] = set()
         self.nodes = 0
-        self.programs: dict[Pipeline, None] = {}
+        self.programs: dict[ProgramRecord, None] = {}
         """Least recently needed first."""
-        self.needed: Pipeline | None = None
-        """The one that is being built for. Its program stays, even with no lane."""
-        self._link = link
-        self._arch = arch
+        self.needed: ProgramRecord | None = None
+        """The one that is being built for. It stays loaded, even with no lane."""
+        self._worker = worker
+
         self._host = host
-        self._lanes_of: Counter[Pipeline] = Counter()
+        self._lanes_of: Counter[ProgramRecord] = Counter()
 
-    async def load(self, pipeline: Pipeline) -> None:
-        if pipeline not in self.programs:
-            pickled = pipeline.pickled[self._arch]
-            await self._link.call(messages.LoadProgram(pipeline.number, pickled))
-        self.programs.pop(pipeline, None)
-        self.programs[pipeline] = None
+    async def load(self, program: ProgramRecord) -> None:
+        if program not in self.programs:
+            pickled = program.code[self._worker.target]
+            await self._worker.call(messages.LoadProgram(program.handle, pickled))
+        self.programs.pop(program, None)
+        self.programs[program] = None
 
-    async def unload(self, pipeline: Pipeline) -> None:
-        """Does nothing while the program is in use."""
-        if pipeline in self.programs and self._is_unused(pipeline):
-            del self.programs[pipeline]
+    async def unload(self, program: ProgramRecord) -> None:
+        """Unloads a program, unless it is in use."""
+        if program in self.programs and self._is_unused(program):
+            del self.programs[program]
             with suppress(Failure):
-                await self._link.call(messages.UnloadProgram(pipeline.number))
+                await self._worker.call(messages.UnloadProgram(program.handle))
 
     async def unload_one(self) -> bool:
-        """Whether there was an unused program."""
+        """Unloads the unused program that was needed longest ago. False if there is none."""
         if unused := next(filter(self._is_unused, self.programs), None):
             await self.unload(unused)
         return unused is not None
 
-    def _is_unused(self, pipeline: Pipeline) -> bool:
-        return not (pipeline in self._lanes_of or pipeline is self.needed or pipeline.holds_state)
+    def _is_unused(self, program: ProgramRecord) -> bool:
+        return not (program in self._lanes_of or program is self.needed or program.holds_state)
 
     async def open(self, pool: Pool, values: Values, spare: Lane | None = None) -> Lane:
-        """Frees `spare`, whatever happens."""
-        shape, pipeline = pool.shape, pool.shape.pipeline
+        """Opens a lane, and frees `spare` whatever happens."""
+        variant = pool.variant
         try:
             lane = Lane(pool, self._host)
         except Exception:
@@ -64,15 +65,15 @@ class Holdings:
             raise
         command = messages.OpenLane(
             lane.number,
-            pipeline.number,
+            variant.program,
             values,
-            shape.layout,
+            variant.layout,
             lane.staging,
-            shape.eager,
+            variant.eager,
             spare.number if spare else None,
         )
         try:
-            lane.only_kernel, updated = await self._link.call(command)
+            lane.only_kernel, updated = await self._worker.call(command)
         except BaseException:
             self._host.free(lane.staging)
             raise
@@ -81,10 +82,11 @@ class Holdings:
                 self._host.free(spare.staging)
         self.lanes.add(lane)
         self._count(pool, 1)
-        if not shape.eager:
-            pipeline.stats.captures += 1
-            pipeline.stats.updates += updated
-            pipeline.last = values
+        if not variant.eager:
+            status = pool.program.status
+            status.captures += 1
+            status.updates += updated
+            status.last_captured = values
         return lane
 
     def remove(self, lane: Lane) -> None:
@@ -96,20 +98,20 @@ class Holdings:
 
     async def _ask_to_close(self, lane: Lane) -> None:
         with suppress(Failure, WorkerGone):  # Either way, the worker has let go of it.
-            await self._link.call(messages.CloseLane(lane.number))
+            await self._worker.call(messages.CloseLane(lane.number))
 
     def clear(self) -> None:
-        """Once the worker has been reaped."""
+        """Forgets everything, once the worker has been reaped."""
         for lane in list(self.lanes):
             self.remove(lane)
             self._host.free(lane.staging)
         self.programs.clear()
 
     def _count(self, pool: Pool, change: int) -> None:
-        shape, pipeline = pool.shape, pool.shape.pipeline
+        variant, program = pool.variant, pool.program
         pool.size += change
-        self.nodes += change * shape.layout.nodes
-        pipeline.stats.graphs += 0 if shape.eager else change
-        self._lanes_of[pipeline] += change
-        if not self._lanes_of[pipeline]:
-            del self._lanes_of[pipeline]
+        self.nodes += change * variant.layout.nodes
+        program.status.graphs += 0 if variant.eager else change
+        self._lanes_of[program] += change
+        if not self._lanes_of[program]:
+            del self._lanes_of[program]

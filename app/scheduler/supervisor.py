@@ -1,73 +1,98 @@
-"""A place for one worker: starts it, replaces it when it ends, and holds requests meanwhile."""
+"""Keeps one worker: starts it, replaces it when it ends, and holds jobs meanwhile."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from app.engine.pipeline import Pipeline
-from app.engine.replay import Replay
+from msgspec import Struct
+from msgspec.structs import replace
+
+from app.scheduler.attempt import MAX_WORKERS_LOST, Attempt, Crash
+from app.scheduler.command_channel import WorkerGone
+from app.scheduler.fork_server import ForkServerClient
 from app.scheduler.graph_cache import GraphCache
+from app.scheduler.host_memory import HostMemory
+from app.scheduler.jobs import Completion, Ticket
+from app.scheduler.programs import ProgramRecord
 from app.scheduler.tasks import spawn
-from app.scheduler.worker_client import Crash, Link, WorkerGone
+from app.scheduler.worker_client import WorkerClient
+from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.runtime.messages import WorkerSettings
 
-if TYPE_CHECKING:
-    from app.scheduler.device import Device
-
 T = TypeVar("T")
 
-MAX_WORKERS_LOST = 5
-"""A request may be what kills workers, once this many have died under it with no culprit."""
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _SHORT_LIFE = 0.25
 _IDLE_SECONDS = 20.0
 
 
-class Station:
-    """The device's main worker, which is always wanted."""
+@dataclass(frozen=True)
+class Resources:
+    """What the workers of one device have in common."""
 
-    def __init__(self, device: Device, worker: WorkerSettings) -> None:
+    settings: Settings
+    forks: ForkServerClient
+    host: HostMemory
+    relieve: Callable[[], Awaitable[None]]
+    """Evicts all that is idle in any of them."""
+
+
+class Supervisor(ABC):
+    def __init__(self, worker: WorkerSettings, resources: Resources) -> None:
         self.cache: GraphCache | None = None
         """None while there is no worker to launch on."""
-        self.restarts = 0
-        self._device = device
+        self.evictions = 0
         self._worker = worker
-        self._settings = device.settings
+        self._resources = resources
+        self._settings = resources.settings
         self._changed = asyncio.Event()
         self._trouble: Failure | None = None
         """Why the last worker did not start."""
-        self._supervisor: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._stopping = False
 
-    async def start(self) -> None:
-        """Raises if the first worker does not start."""
-        self._supervisor = spawn(self._supervise())
-        await self._changed.wait()
-        if self._trouble:
-            raise self._trouble
+    @abstractmethod
+    def refuse(self, attempt: Attempt, failure: Failure) -> None:
+        """Takes back an attempt that cannot start here."""
+
+    @abstractmethod
+    def _resume(self, attempt: Attempt) -> None:
+        """Goes on with an attempt that had to wait for a worker."""
+
+    @abstractmethod
+    def _recover(self, crash: Crash) -> None: ...
+
+    @abstractmethod
+    def _summon(self) -> None:
+        """Sees that a worker is on its way."""
+
+    async def relieve(self) -> None:
+        await self._resources.relieve()
 
     async def stop(self) -> None:
         self._stopping = True
         if self.cache:
-            self.cache.link.process.kill()
+            self.cache.worker.process.kill()
         self._announce()
-        if self._supervisor:
-            await self._supervisor
+        if self._task:
+            await self._task
 
-    def submit(self, replay: Replay) -> None:
+    def submit(self, attempt: Attempt) -> None:
         if self.cache:
-            self.cache.submit(replay)
+            self.cache.submit(attempt)
         else:
-            spawn(self._submit_when_up(replay))
+            spawn(self._submit_when_up(attempt))
 
     async def command(self, work: Callable[[GraphCache], Awaitable[T]]) -> T:
         """Does `work` on the worker, and again on the next one if that one ends first."""
@@ -76,19 +101,16 @@ class Station:
             cache = await self._up()
             with suppress(WorkerGone):
                 return await work(cache)
-            lost += not cache.link.has_culprit
+            lost += not cache.worker.has_culprit
         raise _kills_workers()
 
-    async def _submit_when_up(self, replay: Replay) -> None:
+    async def _submit_when_up(self, attempt: Attempt) -> None:
         try:
             await self._up()
         except Failure as failure:
-            self._device.refuse(replay, failure)
+            self.refuse(attempt, failure)
         else:
-            self._resume(replay)
-
-    def _resume(self, replay: Replay) -> None:
-        replay.route()  # Its pipeline may have been isolated, or another device be free.
+            self._resume(attempt)
 
     async def _up(self) -> GraphCache:
         limit = max(self._settings.replay_timeout, self._settings.compile_timeout / 6)
@@ -101,21 +123,85 @@ class Station:
             return self.cache
         raise copy(self._trouble) or Failure(Code.WorkerLost, "no worker is running")
 
-    def _summon(self) -> None:
-        pass
-
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _live(self) -> Code | None:
+        """One worker, from its start to its end. Returns why it ended; None if it never started."""
+        resources, info = self._resources, self._worker.device
+        try:
+            started = await resources.forks.start(self._worker)
+        except Failure as failure:
+            self._trouble = failure
+            self._announce()
+            return None
+        worker = WorkerClient(started, info, self._settings, self._go_down)
+        await worker.connect()
+        cache = GraphCache(worker, resources.host, self._settings, self)
+        self.cache, self._trouble = None if worker.doomed else cache, None
+        if self._stopping:
+            worker.process.kill()
+        self._announce()
+        crash = await worker.serve()
+        waiting = await cache.abandon()
+        worker.forget_attempts()
+        self._recover(crash)
+        for attempt in waiting:
+            if attempt.workers_lost < MAX_WORKERS_LOST:
+                self._resume(attempt)
+            else:
+                attempt.ticket.finish(_kills_workers())
+        return crash.failure.code
+
+    def _go_down(self) -> None:
+        self.cache = None
+
+
+class MainSupervisor(Supervisor):
+    """Keeps a device's main worker, which is always wanted."""
+
+    def __init__(
+        self,
+        worker: WorkerSettings,
+        resources: Resources,
+        route: Callable[[Attempt], None],
+        refuse: Callable[[Attempt, Failure], None],
+        recover: Callable[[Crash], None],
+    ) -> None:
+        super().__init__(worker, resources)
+        self.restarts = 0
+        self._route, self._on_refusal, self._on_crash = route, refuse, recover
+
+    async def start(self) -> None:
+        """Starts the first worker, and raises if that fails."""
+        self._summon()
+        await self._changed.wait()
+        if self._trouble:
+            raise self._trouble
+
+    def refuse(self, attempt: Attempt, failure: Failure) -> None:
+        self._on_refusal(attempt, failure)
+
+    def _resume(self, attempt: Attempt) -> None:
+        self._route(attempt)  # Its program may have been isolated, or another device be free.
+
+    def _recover(self, crash: Crash) -> None:
+        self._on_crash(crash)
+
+    def _summon(self) -> None:
+        self._task = self._task or spawn(self._supervise())
 
     async def _supervise(self) -> None:
         pause = 0.0
         while not self._stopping:
             born = time.monotonic()
             reason = await self._live()
+            if reason is None and self.restarts:
+                logging.getLogger("graphreel").error("a worker did not start: %s", self._trouble)
             # A client's faulty kernel is no reason to keep the other clients waiting.
-            unexplained = reason in (None, Code.WorkerLost)
-            if reason is None or (unexplained and time.monotonic() - born < _SHORT_LIFE):
+            short_lived = reason is Code.WorkerLost and time.monotonic() - born < _SHORT_LIFE
+            if reason is None or short_lived:
                 pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
             else:
                 pause = 0
@@ -124,95 +210,72 @@ class Station:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), pause)
 
-    async def _live(self) -> Code | None:
-        """One worker, from its start to its end. Returns why it ended; None if it never started."""
-        device, info = self._device, self._worker.device
-        try:
-            link = Link(await device.nursery.start(self._worker), info.kind, self._settings)
-        except Failure as failure:
-            self._trouble = failure
-            if self.restarts:
-                logging.getLogger("graphreel").error("a worker did not start: %s", failure)
-            self._announce()
-            return None
-        await link.connect()
-        cache = GraphCache(link, device.info.arch, device.host, self._settings, device)
-        link.on_doomed = self._go_down
-        self.cache, self._trouble = None if link.doomed else cache, None
-        if self._stopping:
-            link.process.kill()
-        self._announce()
 
-        crash = await link.serve()
-        waiting = await cache.abandon()
-        link.close()
-        self._recover(crash)
-        for replay in waiting:
-            if replay.workers_lost < MAX_WORKERS_LOST:
-                self._resume(replay)
-            else:
-                replay.end(_kills_workers())
-        return crash.failure.code
-
-    def _go_down(self) -> None:
-        self.cache = None
-
-    def _recover(self, crash: Crash) -> None:
-        self._device.recover(crash)
-
-
-class SoloStation(Station):
-    """A worker that runs one replay at a time, so that it is certain who faulted.
+class SoloSupervisor(Supervisor):
+    """Keeps a worker that runs one job at a time, so that it is certain who faulted.
 
     It starts when it is needed and ends when it has been idle, since a context is expensive.
     """
 
-    def __init__(self, device: Device, worker: WorkerSettings) -> None:
-        super().__init__(device, worker)
+    def __init__(self, worker: WorkerSettings, resources: Resources) -> None:
+        super().__init__(worker, resources)
         self._turn = asyncio.Lock()
-        self._lines: WeakValueDictionary[Pipeline, asyncio.Lock] = WeakValueDictionary()
+        self._lines: WeakValueDictionary[ProgramRecord, asyncio.Lock] = WeakValueDictionary()
         self._idle: asyncio.TimerHandle | None = None
+        self._departure: asyncio.Future[Crash | Failure | None]
 
-    async def run(self, replay: Replay) -> Crash | None:
-        """Returns once the replay has left this worker: with the crash, if that is why."""
-        # Pipelines take turns, so that one's backlog does not hold up another.
-        async with self._lines.setdefault(replay.pipeline, asyncio.Lock()), self._turn:
-            if replay.is_abandoned(self._settings):
-                replay.drop()
+    async def run(self, attempt: Attempt) -> Crash | Failure | None:
+        """Runs an attempt. Returns None if it finished, else the crash or why it cannot start."""
+        # Programs take turns, so that one's backlog does not hold up another.
+        async with self._lines.setdefault(attempt.program, asyncio.Lock()), self._turn:
+            if attempt.drop_if_abandoned(self._settings.replay_timeout):
                 return None
             if self._idle:
                 self._idle.cancel()
             loop = asyncio.get_running_loop()
-            replay.watcher = loop.create_future()
-            self.submit(replay)
-            crash = await replay.watcher
+            self._departure = loop.create_future()
+            self.submit(replace(attempt, ticket=_Watched(attempt.ticket, self._departure)))
+            departure = await self._departure
             self._idle = loop.call_later(_IDLE_SECONDS, self._retire)
-            return crash
+            return departure
 
-    def _retire(self) -> None:
-        if self.cache:
-            self.cache.link.process.kill()
-            self._go_down()
+    def refuse(self, attempt: Attempt, failure: Failure) -> None:
+        self._departure.set_result(failure)
 
-    def _resume(self, replay: Replay) -> None:
-        self.submit(replay)
+    def _resume(self, attempt: Attempt) -> None:
+        self.submit(attempt)
+
+    def _recover(self, crash: Crash) -> None:
+        if crash.guilty or crash.suspects or crash.bystanders:
+            self._departure.set_result(Crash(crash.failure, crash.guilty))
 
     def _summon(self) -> None:
         if self._trouble:
             trouble, self._trouble = self._trouble, None
             raise trouble
-        if self._supervisor is None:
-            self._supervisor = spawn(self._supervise())
+        self._task = self._task or spawn(self._supervise())
 
     async def _supervise(self) -> None:
         await self._live()
-        self._supervisor = None
+        self._task = None
         self._announce()
 
-    def _recover(self, crash: Crash) -> None:
-        for replay in (crash.guilty, *crash.suspects, *crash.bystanders):
-            if replay:
-                replay.leave_worker(crash)
+    def _retire(self) -> None:
+        if self.cache:
+            self.cache.worker.process.kill()
+            self._go_down()
+
+
+class _Watched(Struct, frozen=True):
+    ticket: Ticket
+    departure: asyncio.Future[Crash | Failure | None]
+
+    def finish(self, outcome: Completion | Failure) -> None:
+        self.departure.set_result(None)
+        self.ticket.finish(outcome)
+
+    def has_left(self) -> bool:
+        return self.ticket.has_left()
 
 
 def _kills_workers() -> Failure:

@@ -101,7 +101,7 @@ class FailureLog:
         found.update((record.id, record) for record in stored or ())
         ids = sorted(found, reverse=True)
         return {
-            "failures": [json.loads(found[id].problem) for id in ids[:limit]],
+            "failures": [_read(found[id]) for id in ids[:limit]],
             "next": ids[limit - 1] if len(ids) > limit else None,
             **_partial(stored),
         }
@@ -116,8 +116,7 @@ class FailureLog:
         if record is None:
             hint = f"Only the last {self._keep:,} are kept; GET /v1/failures lists them."
             raise Failure(Code.NotFound, f"there is no failure '{failure_id[:80]}'", hint=hint)
-        problem: Problem = json.loads(record.problem)
-        return problem
+        return _read(record)
 
     async def summary(self, only: Filter = _EVERYTHING) -> dict[str, Any]:
         """`{total, by_code: {code: n}, by_pipeline: {name: n}}`, the most frequent first."""
@@ -209,6 +208,13 @@ class FailureLog:
         with suppress(Failure):
             return await self._database.read(work)
         return None
+
+
+def _read(record: Record) -> Problem:
+    problem: Problem = json.loads(record.problem)
+    if "\\ud" in record.problem:  # A file's name may hold half a surrogate pair, which is not text.
+        problem = json.loads(json.dumps(problem, ensure_ascii=False).encode(errors="replace"))
+    return problem
 
 
 def _partial(stored: object) -> dict[str, bool]:

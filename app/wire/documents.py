@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections import Counter
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 
+from app.wire.pipeline_file import parse_json
 from gpu.errors import Code, Failure
 from gpu.pipeline.problems import child, did_you_mean
 from gpu.pipeline.types import brief
 
 Bytes: TypeAlias = bytes | memoryview
 Shaped = TypeVar("Shaped")
+
+JSON = "application/json"
 
 _MAX_NESTING = 200
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -32,7 +33,7 @@ def read_document(body: Bytes) -> Any:
     """Plain values, in which a bare NaN or Infinity has become a string."""
     try:
         text = str(body, "utf-8-sig")
-        value = json.loads(text, parse_constant=str, parse_float=_finite, object_pairs_hook=_unique)
+        value = parse_json(text)
         if text.count("[") + text.count("{") > _MAX_NESTING:
             _check_nesting(value)
         if _SURROGATE_ESCAPE.search(text):
@@ -46,20 +47,6 @@ def read_document(body: Bytes) -> Any:
     return value
 
 
-def _finite(text: str) -> float:
-    if math.isinf(number := float(text)):
-        raise ValueError(f"{brief(text)} is past the range of float64")
-    return number
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"an object has {brief(name)} twice")
-    return members
-
-
 def _check_nesting(value: Any) -> None:
     level: list[Any] = [[value]]
     for _ in range(_MAX_NESTING + 1):
@@ -70,13 +57,10 @@ def _check_nesting(value: Any) -> None:
 
 
 def decode(decoder: msgspec.json.Decoder[Shaped], body: Bytes) -> Shaped:
-    """A document of a known structure. Its `Raw` members are left as text."""
+    """Reads a document of a known structure. Its `Raw` members are left as text."""
     try:
-        try:
-            return decoder.decode(body)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            # Bare NaN and a byte-order mark pass here, and all else gets a precise failure.
-            return decoder.decode(msgspec.json.encode(read_document(body)))
+        # Bare NaN and a byte-order mark pass here, and all else gets a precise failure.
+        return decoder.decode(msgspec.json.encode(read_document(body)))
     except msgspec.ValidationError as error:
         raise _misshapen(str(error), decoder.type) from None
 

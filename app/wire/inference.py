@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from app.engine.pipeline import unknown_name
 from app.wire import lists
 from app.wire.binary import bytes_of, view_tensor
-from app.wire.documents import Bytes, unreadable
-from app.wire.native import JSON_HEADER
-from app.wire.replay import Choices, Natural, Replay, Session, Signature
+from app.wire.documents import JSON, Bytes, unreadable
+from app.wire.replay import (
+    InputSpec,
+    Natural,
+    Options,
+    ReplayRequest,
+    ReplyWriter,
+    Result,
+    SessionName,
+    unknown_name,
+)
 from gpu.errors import Code, Failure
+from gpu.pipeline.plan import Region
 from gpu.pipeline.types import BFLOAT16, DTYPES, Array, DType, brief, misfit, to_scalar
-
-if TYPE_CHECKING:
-    from app.engine.replay import Result
 
 VERSION = "1"
 """Every model has this one version."""
-HEADER_LENGTH = "inference-header-content-length"
+BINARY = "application/octet-stream"
 DATATYPES: Mapping[DType, str] = {
     **{dtype: name.upper().replace("FLOAT", "FP") for name, dtype in DTYPES.items()},
     BFLOAT16: "BF16",
 }
 
-_BINARY_HEADERS = b"content-type: application/octet-stream\r\n%b: %%d\r\n" % HEADER_LENGTH.encode()
+_REMEMBERED_JSON = 2048
 
 
 class TensorParameters(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -38,27 +44,33 @@ class TensorParameters(Struct, omit_defaults=True, frozen=True, gc=False):
     classification: int = 0
     shared_memory_region: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.classification or self.shared_memory_region is not None:
+            feature = "classification" if self.classification else "shared memory"
+            detail = f"this server has no {feature} extension"
+            raise Failure(Code.NotSupported, detail, feature=feature)
 
-class InferParameters(Choices, kw_only=True):
+
+class InferParameters(Options, kw_only=True):
     binary_data_output: bool = False
-    sequence_id: int | Session = 0
+    sequence_id: int | SessionName = 0
     sequence_start: bool = False
 
 
-class InferInput(Struct, gc=False):
+class InferInput(Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
     shape: tuple[Natural, ...]
-    data: Raw = msgspec.field(default_factory=Raw)
+    data: Raw | UnsetType = UNSET
     parameters: TensorParameters | None = None
 
 
-class WantedOutput(Struct, gc=False):
+class WantedOutput(Struct, omit_defaults=True, frozen=True, gc=False):
     name: str
     parameters: TensorParameters | None = None
 
 
-class InferRequest(Struct, gc=False):
+class InferRequest(Struct, omit_defaults=True, gc=False):
     id: str | None = None
     parameters: InferParameters | None = None
     inputs: tuple[InferInput, ...] = ()
@@ -102,57 +114,53 @@ def check_version(model: str, version: str | None) -> None:
         raise Failure(Code.NotFound, detail, hint=f"Every model has the one version {VERSION}.")
 
 
-def read_infer(model: str, json_size: int | None, signature: Signature, body: Bytes) -> Replay:
-    """The first `json_size` bytes are JSON, and the rest are binary tensors. None means all."""
-    position = len(body) if json_size is None else json_size
-    if position > len(body):
-        raise unreadable(f"{HEADER_LENGTH} is {position}, but the body has {len(body)} bytes")
-    request, text_of = lists.decode_around_lists(_REQUEST, body[:position])
-
+def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) -> ReplayRequest:
+    """Reads a body whose first `json_size` bytes are JSON, or all of them if that is None."""
+    if json_size is None:
+        position = len(body)
+        request, text_of = lists.decode_around_lists(_REQUEST, body)
+    elif (position := json_size) > len(body):
+        raise unreadable(f"the JSON is said to have {position} bytes, but the body has {len(body)}")
+    elif position < _REMEMBERED_JSON:
+        request, text_of = _decode_remembered(bytes(body[:position]))
+    else:
+        request, text_of = lists.decode_around_lists(_REQUEST, body[:position])
     inputs: dict[str, Any] = {}
     for tensor in request.inputs:
         name = tensor.name
-        if (declared := signature.get(name)) is None:
-            raise unknown_name("input", name, signature)
+        if (declared := spec.get(name)) is None:
+            raise unknown_name("input", name, spec)
         if name in inputs:
             raise misfit(name, "given once", "given twice")
         dtype = declared.dtype
         if tensor.datatype != DATATYPES[dtype]:
             raise misfit(name, DATATYPES[dtype], brief(tensor.datatype))
-        size = _supported(tensor.parameters).binary_data_size if tensor.parameters else None
-        if (size is None) is not bool(tensor.data):
-            raise unreadable(f"input '{name}' needs exactly one of data and binary_data_size")
-        if size is None:
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        if size is None and tensor.data is not UNSET:
             array = lists.read_tensor(text_of(tensor.data), dtype, name)
             if array.shape != tensor.shape:
                 array = _reshaped(array, tensor.shape, name)
-        else:
+        elif size is not None and tensor.data is UNSET:
             array = view_tensor(body, position, size, dtype, tensor.shape, name)
             position += size
+        else:
+            raise unreadable(f"input '{name}' needs exactly one of data and binary_data_size")
         inputs[name] = to_scalar(array, dtype, name) if declared.shape is None else array
     if position < len(body):
         raise unreadable(f"{len(body) - position} bytes follow the last binary tensor")
 
     given = request.parameters or _DEFAULTS
-    form = InferForm(model, request.id, given.binary_data_output, {})
-    outputs = None
-    if request.outputs:
-        outputs = tuple([wanted.name for wanted in request.outputs])
-        for wanted in request.outputs:
-            if wanted.parameters and _supported(wanted.parameters).binary_data is not None:
-                form.binary[wanted.name] = bool(wanted.parameters.binary_data)
-    session = str(given.sequence_id) if given.sequence_id else given.session
-    restarts = given.sequence_start and bool(given.sequence_id)
-    return Replay(
-        inputs, outputs, given.mode, given.launches, session, given.if_version, form, restarts
-    )
+    form, outputs = _form(model, given.binary_data_output, request.outputs)
+    if not given.sequence_id:
+        return ReplayRequest(inputs, given, outputs, form, request.id)
+    given = msgspec.structs.replace(given, session=str(given.sequence_id))
+    return ReplayRequest(inputs, given, outputs, form, request.id, given.sequence_start)
 
 
-def _supported(parameters: TensorParameters) -> TensorParameters:
-    if parameters.classification or parameters.shared_memory_region is not None:
-        feature = "classification" if parameters.classification else "shared memory"
-        raise Failure(Code.NotSupported, f"this server has no {feature} extension", feature=feature)
-    return parameters
+@lru_cache(1024)
+def _decode_remembered(text: bytes) -> tuple[InferRequest, Callable[[Raw], bytes]]:
+    """With binary tensors, a client mostly repeats its JSON."""
+    return lists.decode_around_lists(_REQUEST, text)
 
 
 def _reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
@@ -166,32 +174,49 @@ def _reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
     raise misfit(name, expected, f"data of shape {list(array.shape)}")
 
 
-class InferForm(Struct, gc=False):
+@lru_cache(1024)
+def _form(
+    model: str, binary_by_default: bool, wanted: tuple[WantedOutput, ...] | None
+) -> tuple[InferForm, tuple[str, ...] | None]:
+    """The form of the reply, and the names of its outputs."""
+    asked = ((each.name, each.parameters.binary_data) for each in wanted or () if each.parameters)
+    exceptions = frozenset(name for name, binary in asked if binary is (not binary_by_default))
+    names = tuple(each.name for each in wanted) if wanted else None
+    return InferForm(model, binary_by_default, exceptions), names
+
+
+class InferForm(Struct, frozen=True, cache_hash=True):
     model: str
-    id: str | None
     binary_by_default: bool
-    binary: dict[str, bool]
+    exceptions: frozenset[str]
 
-    def as_text(self, output: str) -> bool:
-        return not self.binary.get(output, self.binary_by_default)
+    def writer(self, outputs: Mapping[str, Region]) -> ReplyWriter:
+        return _InferWriter(self, outputs)
 
-    def longest_text(self, dtype: DType, shape: tuple[int, ...]) -> int:
-        return lists.longest_text(dtype, (math.prod(shape),))
 
-    def text_of(self, array: Array) -> bytes:
-        return lists.write_tensor(array.ravel(), lists.BARE)
-
-    def frame(self, result: Result, texts: Mapping[str, bytes]) -> tuple[bytes, list[Bytes]]:
-        outputs = []
-        tail = []
-        for name, array in result.outputs.items():
-            output = InferOutput(name, DATATYPES[array.dtype], array.shape)
-            if name in texts:
-                output.data = Raw(texts[name])
+class _InferWriter(ReplyWriter):
+    def __init__(self, form: InferForm, outputs: Mapping[str, Region]) -> None:
+        self.text_of = lists.write_flat
+        self._binary_outputs: list[str] = []
+        gap = Raw(b"\0")  # JSON escapes any other NUL.
+        entries: list[InferOutput] = []
+        for name, (dtype, shape, _, size) in outputs.items():
+            entries.append(entry := InferOutput(name, DATATYPES[dtype], shape))
+            if form.binary_by_default is (name in form.exceptions):
+                entry.data = gap
+                self.text_outputs += (name,)
+                self.text_size += lists.longest_text(dtype, (math.prod(shape),))
             else:
-                output.parameters = TensorParameters(array.nbytes)
-                tail.append(bytes_of(array))
-            outputs.append(output)
+                entry.parameters = TensorParameters(size)
+                self._binary_outputs.append(name)
+                self.binary_size += size
+        reply = {"model_name": form.model, "model_version": VERSION, "outputs": entries}
+        text = _encode({**reply, "parameters": gap})
+        self._template = text.replace(b"%", b"%%").replace(b"\0", b"%b")
+
+    def frame(
+        self, request: ReplayRequest, result: Result, texts: list[bytes]
+    ) -> tuple[str, int | None, list[Bytes]]:
         facts = InferFacts(
             result.device,
             result.captured,
@@ -202,5 +227,13 @@ class InferForm(Struct, gc=False):
             # A parameter cannot be a list.
             None if result.findings is None else _encode(result.findings).decode(),
         )
-        text = _encode(InferReply(self.model, VERSION, outputs, facts, self.id))
-        return (_BINARY_HEADERS % len(text), [text, *tail]) if tail else (JSON_HEADER, [text])
+        ending = _encode(facts)
+        if request.id is not None:
+            ending += b',"id":%b' % _encode(request.id)
+        text = self._template % (*texts, ending)
+        if not self._binary_outputs:
+            return JSON, None, [text]
+        parts: list[Bytes] = [text]
+        for name in self._binary_outputs:
+            parts.append(bytes_of(result.outputs[name]))
+        return BINARY, len(text), parts

@@ -7,7 +7,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 
 import msgspec
@@ -16,6 +16,7 @@ import orjson
 import simdjson
 
 from app.wire.documents import Bytes, Shaped, decode, read_document
+from app.wire.pipeline_file import parse_json
 from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_integer, to_array
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
@@ -27,6 +28,7 @@ _READ_AS = {
 }
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _PARSER = simdjson.Parser()
+_encode = msgspec.json.Encoder().encode
 
 _LONG_LIST = 1024
 _LIST_START = re.compile(rb"\s*\[")
@@ -52,8 +54,8 @@ _WIDTHS = {
 _MISREAD, _SAFELY = b"7.038531e-26", b"7.0385307e-26"
 _E, _N = b"en"  # Looking for one byte is far quicker than for a word.
 
-QUOTED = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
-BARE = (b"NaN", b"Infinity", b"-Infinity")
+_QUOTED = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
+_BARE = (b"NaN", b"Infinity", b"-Infinity")
 
 
 def decode_around_lists(
@@ -63,23 +65,30 @@ def decode_around_lists(
 
     Merely skipping a long list costs as much as parsing it, so the decoder sees stand-ins.
     """
-    if len(body) > _LONG_LIST:
-        outline, lifted = _lift_long_lists(bytes(body))
+    text = bytes(body)
+    text_of: Callable[[msgspec.Raw], bytes] = bytes
+    if len(text) > _LONG_LIST:
+        text, lifted = _lift_long_lists(text)
+        text_of = partial(_put_back, lifted)
+    try:
+        request = decoder.decode(text)
+        # The decoder takes the last of two members of one name. Then some colon goes missing.
+        if _encode(request).count(b":") != text.count(b":"):
+            parse_json(text)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        # The body is at fault, or we cut it in the wrong place.
+        return decode(decoder, body), bytes
+    return request, text_of
 
-        def text_of(raw: msgspec.Raw) -> bytes:
-            text = bytes(raw)
-            return lifted.get(text) or _STAND_IN.sub(lambda found: lifted[found[0]], text)
 
-        try:
-            return decoder.decode(outline), text_of
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            pass  # The body is at fault, or we cut it in the wrong place.
-    return decode(decoder, body), bytes
+def _put_back(lifted: dict[bytes, bytes], raw: msgspec.Raw) -> bytes:
+    text = bytes(raw)
+    return lifted.get(text) or _STAND_IN.sub(lambda found: lifted[found[0]], text)
 
 
 def _lift_long_lists(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
     """A long stretch from one colon to the next is a member's value: most likely a tensor."""
-    outline: list[bytes] = []
+    skeleton: list[bytes] = []
     lifted = {}
     copied = 0
     start = text.find(b":") + 1
@@ -92,11 +101,11 @@ def _lift_long_lists(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
             if end and text.find(b'"', start, end) < 0:
                 stand_in = b'[{"%b":%d}]' % (_TAG, start)
                 lifted[stand_in] = text[start:end]
-                outline += text[copied:start], stand_in
+                skeleton += text[copied:start], stand_in
                 copied = end
         if (start := following) == len(text):
             break
-    return b"".join([*outline, text[copied:]]), lifted
+    return b"".join([*skeleton, text[copied:]]), lifted
 
 
 def read_tensor(text: bytes, dtype: DType, field: str) -> Array:
@@ -145,7 +154,7 @@ def read_number(text: bytes) -> object:
         return read_document(text)
 
 
-def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = QUOTED) -> bytes:
+def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = _QUOTED) -> bytes:
     kind = array.dtype.kind
     if kind == "b":
         array = array.view(np.uint8) != 0  # A kernel may have stored any byte.
@@ -159,6 +168,11 @@ def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = QUOTED) 
     odd = array[~np.isfinite(array)]  # Each of these came out as null.
     words = [non_finite[i] for i in np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2)).tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
+
+
+def write_flat(array: Array) -> bytes:
+    """A tensor as the inference protocol spells it: one list, with a bare NaN or Infinity."""
+    return write_tensor(array.ravel(), _BARE)
 
 
 @lru_cache(1024)

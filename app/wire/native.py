@@ -2,48 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from enum import Enum
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import UNSET, Meta, Raw, UnsetType
 
-from app.engine.pipeline import MAX_LAUNCHES, unknown_name
 from app.wire import lists, safetensors
-from app.wire.documents import Bytes
+from app.wire.documents import JSON, Bytes
 from app.wire.replay import (
-    MAX_SESSION_NAME,
-    Choices,
     Form,
-    Replay,
-    Signature,
+    InputSpec,
+    Options,
+    ReplayRequest,
+    ReplyWriter,
+    Result,
+    check_option,
+    unknown_name,
 )
 from gpu.errors import Code, Failure
 from gpu.pipeline.model import Input
+from gpu.pipeline.plan import Region
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.types import Array, DType, brief, misfit, to_scalar
 
-if TYPE_CHECKING:
-    from app.engine.replay import Result
 
-JSON_HEADER = b"content-type: application/json\r\n"
-_SAFETENSORS_HEADER = b"content-type: %b\r\n" % safetensors.MEDIA_TYPE.encode()
-
-
-class ReplayOptions(Choices, kw_only=True, forbid_unknown_fields=True):
+class ReplayOptions(Options, kw_only=True, forbid_unknown_fields=True):
     outputs: tuple[str, ...] | None = None
 
 
-class ReplayRequest(ReplayOptions, kw_only=True):
+class ReplayBody(ReplayOptions, kw_only=True):
     """Tensors are nested lists. Non-finite values are "NaN", "Infinity" and "-Infinity"."""
 
     inputs: dict[str, Raw] = {}  # noqa: RUF012
 
 
-class NewState(msgspec.Struct, forbid_unknown_fields=True):
+class NewState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     state: dict[str, Raw]
     state_version: Annotated[int | None, Meta(description="Ignored, so GET's reply fits.")] = None
+
+
+class State(msgspec.Struct):
+    state: dict[str, Raw]
+    state_version: int
 
 
 class Timing(msgspec.Struct, gc=False):
@@ -52,7 +55,7 @@ class Timing(msgspec.Struct, gc=False):
 
 
 class ReplayReply(msgspec.Struct, omit_defaults=True, gc=False):
-    outputs: dict[str, Raw] | msgspec.UnsetType
+    outputs: dict[str, Raw] | UnsetType
     device: str
     mode: str
     captured: bool
@@ -62,12 +65,20 @@ class ReplayReply(msgspec.Struct, omit_defaults=True, gc=False):
     findings: list[dict[str, Any]] | None = None
 
 
-_REQUEST = msgspec.json.Decoder(ReplayRequest)
+_BODY = msgspec.json.Decoder(ReplayBody)
+_BODY_BESIDE_QUERY = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "ReplayBody",
+        [(f.name, f.type | UnsetType, UNSET) for f in msgspec.structs.fields(ReplayBody)],
+        forbid_unknown_fields=True,
+    )
+)
+"""It tells an option that was left out from one that has its default."""
 _STATE = msgspec.json.Decoder(NewState)
 _encode = msgspec.json.Encoder().encode
 
 
-def read_query(pairs: list[tuple[str, str]]) -> dict[str, Any]:
+def read_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, text in pairs:
         if name not in (known := ReplayOptions.__struct_fields__):
@@ -76,44 +87,45 @@ def read_query(pairs: list[tuple[str, str]]) -> dict[str, Any]:
             raise Failure(Code.InvalidParameter, detail, hint=hint, field=name[:80])
         if name == "outputs":
             options[name] = (*options.get(name, ()), *filter(None, text.split(",")))
-            continue
-        try:
-            options[name] = getattr(msgspec.convert({name: text}, Choices, strict=False), name)
-        except msgspec.ValidationError:
-            raise misfit(name, _EXPECTED[name], brief(text)) from None
+        else:
+            options[name] = check_option(name, text)
     return options
 
 
-_EXPECTED = {
-    "mode": "graph, eager or check",
-    "launches": f"an integer from 1 to {MAX_LAUNCHES}",
-    "session": f"1 to {MAX_SESSION_NAME} characters long",
-    "if_version": "an integer from 0",
-}
-
-
-def read_json(query: Mapping[str, Any], form: Form, signature: Signature, body: Bytes) -> Replay:
+def read_json(query: Mapping[str, Any], form: Form, spec: InputSpec, body: Bytes) -> ReplayRequest:
     try:
-        request, text_of = lists.decode_around_lists(_REQUEST, body or b"{}")
+        decoder: Any = _BODY_BESIDE_QUERY if query else _BODY
+        request, text_of = lists.decode_around_lists(decoder, body or b"{}")
     except Failure as failure:
-        failure.hint = _advice(signature)
+        failure.hint = _advice(spec)
         raise
     if query:
-        request = msgspec.structs.replace(request, **query)
-    inputs: dict[str, Any] = {}
-    for name, raw in request.inputs.items():
-        if (declared := signature.get(name)) is None:
-            raise unknown_name("input", name, signature)
+        request = _merge(msgspec.structs.asdict(request), query)
+    inputs: dict[str, Any] = request.inputs
+    for name, raw in inputs.items():
+        if (declared := spec.get(name)) is None:
+            raise unknown_name("input", name, spec)
         if declared.shape is None:
             inputs[name] = lists.read_number(text_of(raw))
         else:
             array = lists.read_tensor(text_of(raw), declared.dtype, name)
             inputs[name] = array if array.size else _with_inner_axes(array, declared)
-    return _replay(inputs, request, form)
+    return ReplayRequest(inputs, request, request.outputs, form)
 
 
-def _advice(signature: Signature) -> str:
-    names = ", ".join(f'"{name}": ...' for name in islice(signature, 8))
+def _merge(members: dict[str, Any], query: Mapping[str, Any]) -> ReplayBody:
+    given = {name: value for name, value in members.items() if value not in (UNSET, None)}
+    for name, value in query.items():
+        if given.setdefault(name, value) != value:
+            got = f"{brief(given[name])} in the body and {brief(value)} in the query"
+            failure = misfit(name, "the same in both places", got)
+            failure.hint = "Give each option in one place."
+            raise failure
+    return ReplayBody(**given)
+
+
+def _advice(spec: InputSpec) -> str:
+    names = ", ".join(f'"{name}": ...' for name in islice(spec, 8))
     return (
         f'Send JSON such as {{"inputs": {{{names}}}}}, '
         f"or safetensors with Content-Type: {safetensors.MEDIA_TYPE}."
@@ -127,24 +139,55 @@ def _with_inner_axes(empty: Array, declared: Input) -> Array:
 
 
 def read_safetensors(
-    options: ReplayOptions, form: Form, signature: Signature, body: Bytes
-) -> Replay:
+    options: ReplayOptions, form: Form, spec: InputSpec, body: Bytes
+) -> ReplayRequest:
     inputs: dict[str, Any] = safetensors.read_tensors(body)
     for name, array in inputs.items():
-        if (declared := signature.get(name)) is None:
-            raise unknown_name("input", name, signature)
+        if (declared := spec.get(name)) is None:
+            raise unknown_name("input", name, spec)
         if declared.shape is None:
             inputs[name] = to_scalar(array, declared.dtype, name)
         elif array.dtype != declared.dtype:
             raise misfit(name, declared.dtype.name, array.dtype.name)
-    return _replay(inputs, options, form)
+    return ReplayRequest(inputs, options, options.outputs, form)
 
 
-def _replay(inputs: dict[str, Any], o: ReplayOptions, form: Form) -> Replay:
-    return Replay(inputs, o.outputs, o.mode, o.launches, o.session, o.if_version, form)
+class NativeForm(Enum):
+    JSON = "json"
+    SAFETENSORS = "safetensors"
+
+    __hash__ = object.__hash__  # An enum's own is a call into Python.
+
+    def writer(self, outputs: Mapping[str, Region]) -> ReplyWriter:
+        return (_JsonWriter if self is NativeForm.JSON else _SafetensorsWriter)(outputs)
 
 
-def _reply(result: Result, outputs: dict[str, Raw] | msgspec.UnsetType) -> bytes:
+class _JsonWriter(ReplyWriter):
+    def __init__(self, outputs: Mapping[str, Region]) -> None:
+        self.text_of = lists.write_tensor
+        self.text_outputs = tuple(outputs)
+        self.text_size = sum(lists.longest_text(r.dtype, r.shape) for r in outputs.values())
+
+    def frame(
+        self, request: ReplayRequest, result: Result, texts: list[bytes]
+    ) -> tuple[str, int | None, list[Bytes]]:
+        outputs = dict(zip(self.text_outputs, map(Raw, texts), strict=True))
+        return JSON, None, [_reply(result, outputs)]
+
+
+class _SafetensorsWriter(ReplyWriter):
+    def __init__(self, outputs: Mapping[str, Region]) -> None:
+        self.binary_size = sum(region.size for region in outputs.values())
+        self._file = safetensors.FileLayout(outputs)
+
+    def frame(
+        self, request: ReplayRequest, result: Result, texts: list[bytes]
+    ) -> tuple[str, int | None, list[Bytes]]:
+        metadata = {"reply": _reply(result, UNSET).decode()}
+        return safetensors.MEDIA_TYPE, None, self._file.write(result.outputs, metadata)
+
+
+def _reply(result: Result, outputs: dict[str, Raw] | UnsetType) -> bytes:
     return _encode(
         ReplayReply(
             outputs,
@@ -159,28 +202,8 @@ def _reply(result: Result, outputs: dict[str, Raw] | msgspec.UnsetType) -> bytes
     )
 
 
-class JsonForm:
-    longest_text = staticmethod(lists.longest_text)
-    text_of = staticmethod(lists.write_tensor)
-
-    def as_text(self, output: str) -> bool:
-        return True
-
-    def frame(self, result: Result, texts: Mapping[str, bytes]) -> tuple[bytes, list[Bytes]]:
-        return JSON_HEADER, [_reply(result, {name: Raw(text) for name, text in texts.items()})]
-
-
-class SafetensorsForm(JsonForm):
-    def as_text(self, output: str) -> bool:
-        return False
-
-    def frame(self, result: Result, texts: Mapping[str, bytes]) -> tuple[bytes, list[Bytes]]:
-        metadata = {"reply": _reply(result, msgspec.UNSET).decode()}
-        return _SAFETENSORS_HEADER, safetensors.write_tensors(result.outputs, metadata)
-
-
 def reply_json(result: Result) -> bytes:
-    return _reply(result, {name: Raw(lists.write_tensor(a)) for name, a in result.outputs.items()})
+    return _reply(result, _as_text(result.outputs))
 
 
 def read_state(dtypes: Mapping[str, DType], body: Bytes) -> dict[str, Array]:
@@ -194,5 +217,8 @@ def read_state(dtypes: Mapping[str, DType], body: Bytes) -> dict[str, Array]:
 
 
 def write_state(arrays: Mapping[str, Array], version: int) -> bytes:
-    state = {name: Raw(lists.write_tensor(array)) for name, array in arrays.items()}
-    return _encode({"state": state, "state_version": version})
+    return _encode(State(_as_text(arrays), version))
+
+
+def _as_text(arrays: Mapping[str, Array]) -> dict[str, Raw]:
+    return {name: Raw(lists.write_tensor(array)) for name, array in arrays.items()}

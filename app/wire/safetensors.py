@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 
 import msgspec
 
 from app.wire.binary import bytes_of, view_tensor
 from app.wire.documents import Bytes, unreadable
-from app.wire.replay import Natural
+from gpu.pipeline.plan import Region
+from gpu.pipeline.safetensors import Entry, read_header
 from gpu.pipeline.types import SAFETENSORS_DTYPES, Array, DType, brief
 
 MEDIA_TYPE = "application/x-safetensors"
@@ -20,30 +22,20 @@ _MAX_HEADER = 1 << 20
 _REMEMBERED_HEADER = 2048
 _NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 _HINT = "Send what safetensors.numpy.save returns, or drop the Content-Type and send JSON."
-
-
-class _Entry(msgspec.Struct, gc=False):
-    dtype: str
-    shape: tuple[Natural, ...]
-    data_offsets: tuple[Natural, Natural]
-
-
-_HEADER = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ENTRY = msgspec.json.Decoder(_Entry)
 _encode = msgspec.json.Encoder().encode
 
 
 def read_tensors(body: Bytes) -> dict[str, Array]:
-    """Views of `body`."""
+    """The tensors of a file, as views of it."""
     try:
         start = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         if start > min(_MAX_HEADER, len(body)):
             raise ValueError(f"its header cannot have {start} bytes")
         header = bytes(body[_LENGTH.size : start])
-        regions, end = _remembered(header) if start < _REMEMBERED_HEADER else _read_header(header)
+        regions, end = _remembered(header) if start < _REMEMBERED_HEADER else _regions(header)
         if end != len(body):
             raise ValueError(f"it has {len(body)} bytes, and its header says {end}")
-    except (ValueError, struct.error, msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, struct.error) as error:
         raise unreadable(f"the body cannot be read as safetensors: {error}", _HINT) from None
     tensors = {}
     for name, dtype, shape, offset, size in regions:
@@ -51,14 +43,11 @@ def read_tensors(body: Bytes) -> dict[str, Array]:
     return tensors
 
 
-def _read_header(header: bytes) -> tuple[list[tuple[str, DType, tuple[int, ...], int, int]], int]:
+def _regions(header: bytes) -> tuple[list[tuple[str, DType, tuple[int, ...], int, int]], int]:
     """Each tensor's name, type, shape, offset and size; and where the file ends."""
-    members = _HEADER.decode(header)
-    members.pop("__metadata__", None)
-    entries = {name: _ENTRY.decode(raw) for name, raw in members.items()}
     regions = []
     start, position = _LENGTH.size + len(header), 0
-    for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
+    for name, entry in sorted(read_header(header).items(), key=lambda pair: pair[1].data_offsets):
         begin, end = entry.data_offsets
         if begin != position:
             raise ValueError(f"{brief(name)} starts at byte {begin}, not {position}")
@@ -69,23 +58,33 @@ def _read_header(header: bytes) -> tuple[list[tuple[str, DType, tuple[int, ...],
     return regions, start + position
 
 
-_remembered = lru_cache(1024)(_read_header)
+_remembered = lru_cache(1024)(_regions)
+
+
+class FileLayout:
+    """Writes files whose tensors have these names, types and shapes."""
+
+    def __init__(self, tensors: Mapping[str, Array] | Mapping[str, Region]) -> None:
+        # The widest first aligns them all.
+        self._order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+        entries, position = [], 0
+        for name in self._order:
+            dtype, shape = tensors[name].dtype, tensors[name].shape
+            end = position + math.prod(shape) * dtype.itemsize
+            entry = Entry(_NAMES[dtype], shape, (position, end))
+            entries.append(b",%b:%b" % (_encode(name), _encode(entry)))
+            position = end
+        self._entries = b"".join(entries)
+
+    def write(self, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> list[Bytes]:
+        """The file in parts, which may be views of the tensors."""
+        text = b'{"__metadata__":%b%b}' % (_encode(metadata), self._entries)
+        text += b" " * (-len(text) % 8)
+        parts: list[Bytes] = [_LENGTH.pack(len(text)) + text]
+        for name in self._order:
+            parts.append(bytes_of(tensors[name]))
+        return parts
 
 
 def write_tensors(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> list[Bytes]:
-    """The file in parts, which may be views of the tensors."""
-    header: dict[str, object] = {"__metadata__": metadata}
-    parts: list[Bytes] = [b""]
-    position = 0
-    entries: Iterable[tuple[str, Array]] = tensors.items()
-    if len(tensors) > 1:  # The widest first aligns them all.
-        entries = sorted(entries, key=lambda pair: -pair[1].itemsize)
-    for name, array in entries:
-        end = position + array.nbytes
-        header[name] = _Entry(_NAMES[array.dtype], array.shape, (position, end))
-        parts.append(bytes_of(array))
-        position = end
-    text = _encode(header)
-    text += b" " * (-len(text) % 8)
-    parts[0] = _LENGTH.pack(len(text)) + text
-    return parts
+    return FileLayout(tensors).write(tensors, metadata)

@@ -8,10 +8,8 @@ from http.client import HTTPConnection
 import orjson
 import pytest
 
-from app.engine import pipeline as generation
-from app.engine.pipeline import Pipeline, Queue
-from gpu.build import build
-from gpu.devices import select_devices
+from app.scheduler import programs
+from app.scheduler.jobs import ProgramSpec
 from gpu.errors import Code, Failure
 from tests.engine.pipelines import ENDLESS, HOG, SINNER, named
 from tests.engine.probes import queued
@@ -87,10 +85,8 @@ def test_a_capture_that_times_out_costs_one_worker_however_many_wait(serve):
 @pytest.mark.host
 @pytest.mark.parametrize(("apart", "isolated"), [(31, True), (61, False)])
 def test_timeouts_in_a_row_isolate_though_they_take_over_a_minute(monkeypatch, apart, isolated):
-    [device] = select_devices(["software"])
-    program = build(HOG, compile=None, device=device, blob_path=None, max_nodes=9, max_depth=1)
-    pipeline = Pipeline("hog", "", HOG, program, {}, (), Queue())
+    program = programs.ProgramRecord(1, ProgramSpec({}, (), (), ""))
     for turn in range(3):
-        monkeypatch.setattr(generation.time, "monotonic", lambda now=turn * apart: now)
-        pipeline.strike(Failure(Code.Timeout, "", limit=30))
-    assert pipeline.isolated == isolated
+        monkeypatch.setattr(programs.time, "monotonic", lambda now=turn * apart: now)
+        program.strike(Failure(Code.Timeout, "", limit=30))
+    assert program.status.isolated == isolated

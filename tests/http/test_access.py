@@ -8,17 +8,17 @@ import pytest
 from app.api.access import Access
 from app.settings import Settings
 from gpu.errors import Failure
-from tests.harness import ROOT, Server, problem
+from tests.harness import ROOT, problem
 from tests.http.kit import Socket, exchange, head, stocked
 
 TOKEN = "a-token-for-tests"
 
 
 @pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
+def guarded(server_kind, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     (folder / "token").write_text(f"\ufeff{TOKEN}\r\n")
-    with Server(folder, "--token-file", folder / "token", "--allow-unconfined") as server:
+    with server_kind(folder, "--token-file", folder / "token", "--allow-unconfined") as server:
         server.http.headers["Authorization"] = f"Bearer {TOKEN}"
         yield stocked(server, "http-axpy", "http-counter")
 

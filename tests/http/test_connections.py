@@ -2,7 +2,9 @@
 
 import gzip
 import socket
+import time
 import zlib
+from email.utils import parsedate_to_datetime
 
 import numpy as np
 import pytest
@@ -63,11 +65,13 @@ def test_the_body_is_asked_for(stock, way, chunked):
         way.check(client.reply())
 
 
+@pytest.mark.fastpath
 def test_an_offer_to_upgrade_is_ignored(stock, way):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
     way.check(exchange(stock, way.request(offer)))
 
 
+@pytest.mark.fastpath
 def test_when_a_connection_ends(stock, way):
     old = way.request().replace(b"HTTP/1.1", b"HTTP/1.0")
     for request in way.request({"Connection": "close"}), old:
@@ -79,6 +83,7 @@ def test_when_a_connection_ends(stock, way):
         assert [client.reply().headers["connection"] for _ in "12"] == ["keep-alive"] * 2
 
 
+@pytest.mark.fastpath
 def test_a_client_that_has_stopped_sending_gets_its_replies(stock, way):
     with Socket(stock, way.request() * 2) as client:
         client.socket.shutdown(socket.SHUT_WR)
@@ -113,6 +118,7 @@ def test_compressed_bodies(stock, way, coding, pack):
     ],
     ids=range(11),
 )
+@pytest.mark.fastpath
 def test_what_is_not_http_is_refused_and_cut_off(server, request_, status):
     with Socket(server, request_) as client:
         assert problem(client.reply(), "Validation")["status"] == status
@@ -153,3 +159,16 @@ def test_a_slow_reader_never_gets_the_bytes_of_a_later_replay(stock):
         assert (safetensors.numpy.load(slow.reply().content)["y"] == 1).all()
         slow.send(WAYS["replay"].request())
         WAYS["replay"].check(slow.reply())
+
+
+def test_every_reply_has_the_date(stock, way):
+    for request in way.request(), way.request({"Origin": "null"}), head("GET", "/nowhere"):
+        date = parsedate_to_datetime(exchange(stock, request).headers["date"])
+        assert abs(date.timestamp() - time.time()) < 60
+
+
+def test_a_request_needs_a_host(stock, way):
+    for request in way.request(), way.request().replace(b"HTTP/1.1", b"HTTP/1.0"):
+        way.refused(exchange(stock, request.replace(b"Host:", b"Guest:")), 400, "Validation")
+    assert exchange(stock, b"GET /healthz HTTP/1.1\r\n\r\n").status_code == 400
+    assert exchange(stock, b"GET /healthz HTTP/1.0\r\n\r\n").status_code == 200

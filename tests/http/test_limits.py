@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.harness import Server, eventually, problem
+from tests.harness import eventually, problem
 from tests.http.kit import (
     SAFETENSORS,
     WAYS,
@@ -28,16 +28,16 @@ REPLAY = WAYS["replay"]
 
 
 @pytest.fixture(scope="module")
-def strict(tmp_path_factory):
+def strict(server_kind, tmp_path_factory):
     flags = ["--max-json=1MiB", "--max-body=16MiB", "--max-in-flight=17MiB", "--max-blob=2MiB"]
     flags += [f"--max-queue={QUEUE}", f"--max-connections={CONNECTIONS}"]
-    with Server(tmp_path_factory.mktemp("strict"), *flags) as server:
+    with server_kind(tmp_path_factory.mktemp("strict"), *flags) as server:
         yield stocked(server, "http-axpy", "http-counter", "http-fill")
 
 
 @pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("impatient"), "--client-timeout=1") as server:
+def impatient(server_kind, tmp_path_factory):
+    with server_kind(tmp_path_factory.mktemp("impatient"), "--client-timeout=1") as server:
         server.http.headers["Connection"] = "close"
         yield stocked(server, "http-axpy", "http-counter", "http-fill")
 
@@ -142,6 +142,7 @@ def test_ten_times_the_queue(strict):
     assert all(safetensors.numpy.load(r.content)["y"] == [2 * i + 1] for i, r in served.items())
 
 
+@pytest.mark.fastpath
 def test_connections_are_capped(strict):
     with ExitStack() as stack:
         for _ in range(CONNECTIONS):
@@ -150,6 +151,7 @@ def test_connections_are_capped(strict):
         assert problem(refusal, "Overloaded")["limit"] == CONNECTIONS
 
 
+@pytest.mark.fastpath
 def test_stalled_clients_are_cut_off(impatient):
     """All at once, since each takes a timeout."""
     with ExitStack() as stack:
@@ -179,6 +181,7 @@ def test_stalled_clients_are_cut_off(impatient):
             assert len(reader.reply().content) < 16 * MIB
 
 
+@pytest.mark.fastpath
 def test_waiting_for_the_server_is_not_stalling(impatient):
     impatient.replay("http-axpy", {"x": [1, 2]})
     with worker_paused(impatient):
@@ -187,3 +190,18 @@ def test_waiting_for_the_server_is_not_stalling(impatient):
             assert idle.is_closed()
     with waiting:
         REPLAY.check(waiting.reply())
+
+
+def test_a_stalled_body_or_reader_gives_its_memory_back(impatient):
+    with ExitStack() as stack:
+        reader = Socket(impatient, binary_replay("http-fill", n=4 * MIB), receive_buffer=4096)
+        stack.enter_context(reader).file.peek(1)
+        for _ in range(2):  # After two timeouts the reader has moved nothing for a whole one.
+            writers = [
+                stack.enter_context(Socket(impatient, w.request()[:-1])) for w in WAYS.values()
+            ]
+            for writer in writers:
+                assert writer.reply().json()["code"] == "Timeout"
+                assert writer.is_closed()
+        with suppress(ConnectionResetError):
+            assert len(reader.reply().content) < 16 * MIB

@@ -200,3 +200,48 @@ def test_large_state_as_json(stock):
     state = {"table": list(range(1000, 61_000))}
     assert stock.http.put(f"/v1/pipelines/{name}/state", json={"state": state}).status_code == 200
     assert stock.get(f"/v1/pipelines/{name}/state")["state"] == state
+
+
+LONG = json.dumps([1] * 1000)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (AXPY, '{"inputs": {"x": [1], "x": [2]}}'),
+        (AXPY, f'{{"inputs": {{"x": {LONG}, "x": {LONG}}}}}'),
+        (AXPY, '{"inputs": {"x": [1]}, "inputs": {"x": [2]}}'),
+        (AXPY, '{"inputs": {"x": [1]}, "mode": "eager", "mode": "graph"}'),
+        (AXPY + "?mode=graph", '{"inputs": {"x": [1], "a": 1, "\\u0061": 2}}'),
+        (
+            "/v2/models/http-axpy/infer",
+            '{"inputs": [{"name":"x", "datatype":"FP32", "shape":[1], "data":[1], "data":[2]}]}',
+        ),
+    ],
+    ids=range(6),
+)
+def test_a_repeated_key_is_refused(stock, path, body):
+    failure = stock.http.post(path, content=body).json()
+    assert (failure["code"], "duplicate key" in failure["detail"]) == ("Validation", True)
+
+
+def test_nothing_that_would_be_ignored_is_accepted(stock):
+    stock.http.put(STATE, json={"state": {"count": [7]}}).raise_for_status()
+    before = stock.get(STATE)
+    replay = "/v1/pipelines/http-counter/replay"
+    for method, url, body, field in [
+        ("POST", "/v2/models/http-counter/infer?session=bob", {}, "session"),
+        ("DELETE", "/v1/pipelines/http-counter?session=a", None, "session"),
+        ("DELETE", STATE, {"session": "a"}, "body"),
+        ("GET", STATE + "?if_version=1", None, "if_version"),
+        ("GET", "/v1/devices?verbose", None, "verbose"),
+        ("POST", replay + "?session=a&session=b", None, "session"),
+        ("POST", replay + "?session=a", {"session": "default"}, "session"),
+        ("POST", replay + "?session=M%FCller", None, "query"),
+        ("DELETE", STATE + "?session=M%F6ller", None, "query"),
+    ]:
+        failure = stock.http.request(method, url, json=body).json()
+        assert (failure["code"], failure["field"]) == ("InvalidParameter", field), url
+    assert stock.get(STATE) == before
+    agreed = stock.http.post(replay + "?session=agreed&launches=2", json={"session": "agreed"})
+    assert agreed.json()["outputs"] == {"y": [2]}

@@ -1,1 +1,1 @@
-"""The routes that go through FastAPI, by topic."""
+"""The routes, by topic."""

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from app.api.routes.common import BINARY, Cursor, PageSize, gives, json_reply, takes
-from app.engine.service import Service
+from app.api.routes.common import BINARY, Cursor, PageSize, Shared, location, takes
+from app.api.schemas import Blob, BlobPage
+
+router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    blobs = service.blobs
-    any_bytes = takes({"content": {"application/octet-stream": BINARY}, "required": False})
+@router.post(
+    "",
+    responses={201: {"model": Blob}},
+    openapi_extra=takes({"content": {"application/octet-stream": BINARY}, "required": False}),
+)
+async def upload_blob(shared: Shared, request: Request, response: Response) -> Blob:
+    """Raw bytes or a safetensors file, streamed to disk. 200 if the server had it already."""
+    blob, new = await shared.service.blobs.put(request.stream())
+    response.status_code = 201 if new else 200
+    response.headers["location"] = location(request, f"/v1/blobs/{blob.digest}")
+    return Blob.model_validate(blob)
 
-    @app.post(
-        "/v1/blobs", tags=["blobs"], responses=gives("Blob", 200, 201), openapi_extra=any_bytes
-    )
-    async def upload_blob(request: Request) -> Response:
-        """Raw bytes or a safetensors file, streamed to disk. 200 if the server had it already."""
-        blob, new = await blobs.put(request.stream())
-        return json_reply(blob._asdict(), 201 if new else 200, location=f"/v1/blobs/{blob.digest}")
 
-    @app.get("/v1/blobs", tags=["blobs"], responses=gives("BlobPage"))
-    async def list_blobs(limit: PageSize = 100, cursor: Cursor = None) -> Response:
-        page, following = await blobs.page(limit, cursor)
-        return json_reply({"blobs": [blob._asdict() for blob in page], "next": following})
+@router.get("")
+async def list_blobs(shared: Shared, limit: PageSize = 100, cursor: Cursor = None) -> BlobPage:
+    page, following = await shared.service.blobs.page(limit, cursor)
+    return BlobPage(blobs=[Blob.model_validate(blob) for blob in page], next=following)
 
-    @app.head("/v1/blobs/{digest}", tags=["blobs"], response_class=Response)
-    async def find_blob(digest: str) -> Response:
-        """Content-Length is the blob's size."""
-        return Response(headers={"content-length": str((await blobs.stat(digest)).size)})
 
-    @app.delete("/v1/blobs/{digest}", tags=["blobs"], status_code=204)
-    async def delete_blob(digest: str) -> None:
-        """One that a pipeline uses cannot be deleted."""
-        await blobs.delete(digest)
+@router.head("/{digest}", response_class=Response)
+async def find_blob(shared: Shared, digest: str) -> Response:
+    """Content-Length is the blob's size."""
+    blob = await shared.service.blobs.stat(digest)
+    return Response(headers={"content-length": str(blob.size)})
+
+
+@router.delete("/{digest}", status_code=204, response_class=Response)
+async def delete_blob(shared: Shared, digest: str) -> None:
+    """One that a pipeline uses cannot be deleted."""
+    await shared.service.blobs.delete(digest)

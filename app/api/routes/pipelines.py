@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any, Literal
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, Request
 from starlette.responses import PlainTextResponse, Response
 
-from app.api.routes.common import (
-    Cursor,
-    Name,
-    PageSize,
-    content,
-    gives,
-    json_body,
-    json_reply,
-    takes,
-)
-from app.engine.service import Service
+from app.api import schemas
+from app.api.context import Context
+from app.api.json_process import LARGE_JSON
+from app.api.routes.common import Cursor, Name, PageSize, Shared, content, location, takes
+from app.store.core import StoredPipeline
 from app.wire.documents import read_document
 from app.wire.dot import to_dot
 from gpu.errors import Code, Failure
@@ -26,80 +21,131 @@ from gpu.pipeline.problems import Problems
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.types import brief, misfit
 
+router = APIRouter(prefix="/v1", tags=["pipelines"])
+
 _DOT = "text/vnd.graphviz"
+_EXAMPLE = {
+    "inputs": {"x": "float32[n]"},
+    "state": {"total": "float32[1]"},
+    "outputs": {"y": "float32[n]"},
+    "steps": [{"compute": "y = 2 * x"}, {"compute": "total = total + sum(y)"}],
+}
+_SUBMITS: dict[str, Any] = {
+    "responses": {201: {"model": schemas.Pipeline}},
+    "openapi_extra": takes(content("PipelineDocument", _EXAMPLE)),
+}
+_DIMS = {
+    "name": "dims",
+    "in": "query",
+    "description": "The dims, and any scalar that changes a size.",
+    "schema": {"type": "object", "additionalProperties": {"type": "number"}},
+    "example": {"n": 3},
+}
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    engine = service.engine
-    tagged: dict[str, Any] = {"tags": ["pipelines"]}
-    submits: dict[str, Any] = tagged | {
-        "responses": gives("Pipeline", 200, 201),
-        "openapi_extra": takes(content("PipelineDocument")),
-    }
+@router.post("/pipelines", **_SUBMITS)
+async def submit_pipeline(shared: Shared, request: Request, response: Response) -> schemas.Pipeline:
+    """Validates, compiles and captures. 200 if the name already has this document."""
+    return await _submit(shared, request, response, None)
 
-    async def submit(request: Request, name: str | None) -> Response:
-        document = await json_body(request)
-        if not isinstance(document, dict):
-            problems = Problems()
-            problems.add("", f"a pipeline is a JSON object, not {brief(document)}")
-            problems.raise_if_any()
-        pipeline, created = await engine.submit(document, name=name, replace=name is not None)
-        described = await engine.describe(pipeline.name)
-        location = f"/v1/pipelines/{pipeline.name}"
-        return json_reply(described, 201 if created else 200, location=location)
 
-    @app.post("/v1/pipelines", **submits)
-    async def submit_pipeline(request: Request) -> Response:
-        """Validates, compiles and captures. 200 if the name already has this document."""
-        return await submit(request, None)
+@router.put("/pipelines/{name}", **_SUBMITS)
+async def put_pipeline(
+    shared: Shared, request: Request, response: Response, name: Name
+) -> schemas.Pipeline:
+    """Creates or replaces. If the new pipeline fails, the old one keeps serving."""
+    check_name(name)
+    return await _submit(shared, request, response, name)
 
-    @app.put("/v1/pipelines/{name}", **submits)
-    async def put_pipeline(request: Request, name: Name) -> Response:
-        """Creates or replaces. If the new pipeline fails, the old one keeps serving."""
-        check_name(name)
-        return await submit(request, name)
 
-    @app.get("/v1/pipelines", responses=gives("PipelinePage"), **tagged)
-    async def list_pipelines(limit: PageSize = 100, cursor: Cursor = None) -> Response:
-        page, following = await engine.list(limit, cursor)
-        return json_reply({"pipelines": page, "next": following})
+@router.get("/pipelines")
+async def list_pipelines(
+    shared: Shared, limit: PageSize = 100, cursor: Cursor = None
+) -> schemas.PipelinePage:
+    page, following = await shared.service.store.page(limit, cursor)
+    return schemas.PipelinePage(pipelines=[describe(shared, each) for each in page], next=following)
 
-    @app.get("/v1/pipelines/{name}", responses=gives("Pipeline"), **tagged)
-    async def get_pipeline(name: Name) -> Response:
-        return json_reply(await engine.describe(name))
 
-    @app.delete("/v1/pipelines/{name}", status_code=204, **tagged)
-    async def delete_pipeline(name: Name) -> None:
-        """Frees its memory, and deletes its state."""
-        await engine.delete(name)
+@router.get("/pipelines/{name}")
+async def get_pipeline(shared: Shared, name: Name) -> schemas.Pipeline:
+    return describe(shared, await shared.registry.stored(name))
 
-    forms = content("Graph")["content"] | {_DOT: {}, "text/plain": {}}
 
-    @app.get("/v1/pipelines/{name}/graph", responses={200: {"content": forms}}, **tagged)
-    async def get_graph(
-        request: Request, name: Name, format: Literal["json", "dot", "source"] = "json"
-    ) -> Response:
-        """The captured graph, read back from the driver. Give dims in the query, as in `?n=1024`.
+@router.delete("/pipelines/{name}", status_code=204, response_class=Response)
+async def delete_pipeline(shared: Shared, name: Name) -> None:
+    """Frees its memory, and deletes its state."""
+    await shared.registry.delete(name)
 
-        `format=source` gives the CUDA C++ that was generated for the `compute` steps.
-        """
-        pipeline = await engine.pipeline(name)
-        if format == "source":
-            if pipeline.program.generated is None:
-                hint = "Only `compute` steps generate code."
-                raise Failure(Code.NotFound, f"'{name}' has no generated source", hint=hint)
-            return PlainTextResponse(pipeline.program.generated)
-        query = request.query_params
-        values = {key: _number(key, text) for key, text in query.items() if key != "format"}
-        graph = await engine.graph(pipeline, values)
-        if format == "dot":
-            return Response(to_dot(name, graph), media_type=_DOT)
-        return json_reply(graph)
 
-    @app.get("/v1/schema", **tagged)
-    async def get_schema() -> Response:
-        """The JSON Schema of a pipeline document, for editors."""
-        return json_reply(json_schema())
+@router.get(
+    "/pipelines/{name}/graph",
+    response_model=schemas.Graph,
+    response_model_exclude_unset=True,
+    responses={200: {"content": {_DOT: {}, "text/plain": {}}}},
+    openapi_extra={"parameters": [_DIMS]},
+)
+async def get_graph(
+    shared: Shared, request: Request, name: Name, format: Literal["json", "dot", "source"] = "json"
+) -> schemas.Graph | Response:
+    """The captured graph, read back from the driver. Give dims in the query, as in `?n=1024`.
+
+    `format=source` gives the CUDA C++ that was generated for the `compute` steps.
+    """
+    pipeline = await shared.registry.get(name)
+    query = request.query_params
+    values = {key: _number(key, text) for key, text in query.items() if key != "format"}
+    if format == "source":
+        if values:
+            pipeline.program.placeholders(values)
+        if pipeline.program.generated is None:
+            hint = "Only `compute` steps generate code."
+            raise Failure(Code.NotFound, f"'{name}' has no generated source", hint=hint)
+        return PlainTextResponse(pipeline.program.generated)
+    graph = await shared.engine.graph(pipeline, values)
+    if format == "dot":
+        return Response(to_dot(name, graph), media_type=_DOT)
+    return schemas.Graph(**graph)
+
+
+@router.get("/schema")
+async def get_schema() -> dict[str, Any]:
+    """The JSON Schema of a pipeline document, for editors."""
+    return json_schema()
+
+
+def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
+    stats, isolated = schemas.PipelineStats(), False
+    if pipeline := shared.registry.loaded.get(stored.name):
+        counters, status = pipeline.counters, pipeline.status
+        isolated = status.isolated
+        stats = schemas.PipelineStats(
+            replays=counters.replays,
+            captures=status.captures,
+            updates=status.updates,
+            graphs=status.graphs,
+            failures=counters.failures,
+            queue_ns=counters.queue_ns,
+            run_ns=counters.run_ns,
+        )
+    return schemas.Pipeline(**stored._asdict(), isolated=isolated, stats=stats)
+
+
+async def _submit(
+    shared: Context, request: Request, response: Response, name: str | None
+) -> schemas.Pipeline:
+    body = request.state.exchange.body
+    if len(body) > LARGE_JSON:  # The reader calls back into Python, and so shares the GIL.
+        document = await asyncio.to_thread(read_document, body)
+    else:
+        document = read_document(body)
+    if not isinstance(document, dict):
+        problems = Problems()
+        problems.add("", f"a pipeline is a JSON object, not {brief(document)}")
+        problems.raise_if_any()
+    pipeline, created = await shared.registry.submit(document, name=name, replace=name is not None)
+    response.status_code = 201 if created else 200
+    response.headers["location"] = location(request, f"/v1/pipelines/{pipeline.name}")
+    return describe(shared, pipeline.stored)
 
 
 def _number(field: str, text: str) -> Any:

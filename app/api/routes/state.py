@@ -4,67 +4,75 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Query, Request
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, ValidationInfo, field_validator
 from starlette.responses import Response
 
-from app.api.json_process import LARGE_JSON, JsonProcess
-from app.api.limits import Limits
-from app.api.routes.common import Name, content, gives, json_reply, takes
-from app.engine.service import Service
+from app.api.json_process import LARGE_JSON
+from app.api.routes.common import Exchange, Name, Shared, content, takes
+from app.api.schemas import StateVersion
 from app.wire import lists, native, safetensors
-from app.wire.documents import write_document
-from app.wire.replay import MAX_SESSION_NAME
+from app.wire.documents import JSON, write_document
+from app.wire.replay import check_option
+
+router = APIRouter(prefix="/v1/pipelines/{name}", tags=["state"])
 
 
-class Reading(BaseModel, extra="forbid"):
-    """A misspelt `session` must not fall on the default one."""
+class Reading(BaseModel):
+    session: str = "default"
 
-    session: Annotated[str, Field(min_length=1, max_length=MAX_SESSION_NAME)] = "default"
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_for_a_replay(cls, value: object, info: ValidationInfo) -> Any:
+        return check_option(str(info.field_name), value)
 
 
 class Writing(Reading):
-    if_version: Annotated[int | None, Field(ge=0)] = None
+    if_version: int | None = None
 
 
-def add_routes(app: FastAPI, service: Service, helper: JsonProcess) -> None:
-    engine, limits = service.engine, Limits(service.settings)
-    path = "/v1/pipelines/{name}/state"
-    writes: dict[str, Any] = {"tags": ["state"], "responses": gives("StateVersion")}
+@router.get("/state", responses={200: content("State", or_safetensors=True)})
+async def get_state(
+    shared: Shared, exchange: Exchange, name: Name, at: Annotated[Reading, Query()]
+) -> Response:
+    arrays, version = await shared.engine.read_state(await shared.registry.get(name), at.session)
+    if exchange.head.wants_safetensors():
+        metadata = {"reply": write_document({"state_version": version}).decode()}
+        parts = safetensors.write_tensors(arrays, metadata)
+        return Response(b"".join(parts), media_type=safetensors.MEDIA_TYPE)
+    size = sum(lists.longest_text(array.dtype, array.shape) for array in arrays.values())
+    shared.limits.json_reply.check(size)
+    if size > LARGE_JSON:
+        text = await shared.json_process.call(native.write_state, arrays, version)
+    else:
+        text = native.write_state(arrays, version)
+    return Response(text, media_type=JSON)
 
-    @app.get(path, tags=["state"], responses={200: content("State", or_safetensors=True)})
-    async def get_state(request: Request, name: Name, at: Annotated[Reading, Query()]) -> Response:
-        arrays, version = await engine.read_state(await engine.pipeline(name), at.session)
-        if request.state.head.wants_safetensors():
-            metadata = {"reply": write_document({"state_version": version}).decode()}
-            parts = safetensors.write_tensors(arrays, metadata)
-            return Response(b"".join(parts), media_type=safetensors.MEDIA_TYPE)
-        size = sum(lists.longest_text(array.dtype, array.shape) for array in arrays.values())
-        limits.json_reply.check(size)
-        if size > LARGE_JSON:
-            text = await helper.call(native.write_state, arrays, version)
-        else:
-            text = native.write_state(arrays, version)
-        return Response(text, media_type="application/json")
 
-    @app.put(path, openapi_extra=takes(content("NewState", or_safetensors=True)), **writes)
-    async def set_state(request: Request, name: Name, at: Annotated[Writing, Query()]) -> Response:
-        body = request.state.body
-        declared = (await engine.pipeline(name)).program.state
-        dtypes = {tensor: region.dtype for tensor, region in declared.items()}
-        if request.state.head.media_type == safetensors.MEDIA_TYPE:
-            arrays = safetensors.read_tensors(body)
-        elif len(body) > LARGE_JSON:
-            arrays = await helper.read(native.read_state, dtypes, body)
-        else:
-            arrays = native.read_state(dtypes, body)
-        pipeline = await engine.pipeline(name)  # It may have been replaced meanwhile.
-        version = await engine.write_state(pipeline, at.session, arrays, at.if_version)
-        return json_reply({"state_version": version})
+@router.put(
+    "/state",
+    openapi_extra=takes(content("NewState", {"state": {"total": [10]}}, or_safetensors=True)),
+)
+async def set_state(
+    shared: Shared, exchange: Exchange, name: Name, at: Annotated[Writing, Query()]
+) -> StateVersion:
+    body = exchange.body
+    declared = (await shared.registry.get(name)).program.state
+    dtypes = {tensor: region.dtype for tensor, region in declared.items()}
+    if exchange.head.media_type == safetensors.MEDIA_TYPE:
+        arrays = safetensors.read_tensors(body)
+    elif len(body) > LARGE_JSON:
+        arrays = await shared.json_process.read(native.read_state, dtypes, body)
+    else:
+        arrays = native.read_state(dtypes, body)
+    pipeline = await shared.registry.get(name)  # It may have been replaced meanwhile.
+    version = await shared.engine.write_state(pipeline, at.session, arrays, at.if_version)
+    return StateVersion(state_version=version)
 
-    @app.delete(path, **writes)
-    async def reset_state(name: Name, at: Annotated[Writing, Query()]) -> Response:
-        """Returns the session to its declared first values, and frees its memory."""
-        pipeline = await engine.pipeline(name)
-        version = await engine.write_state(pipeline, at.session, None, at.if_version)
-        return json_reply({"state_version": version})
+
+@router.delete("/state")
+async def reset_state(shared: Shared, name: Name, at: Annotated[Writing, Query()]) -> StateVersion:
+    """Returns the session to its declared first values, and frees its memory."""
+    pipeline = await shared.registry.get(name)
+    version = await shared.engine.write_state(pipeline, at.session, None, at.if_version)
+    return StateVersion(state_version=version)

@@ -2,63 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import msgspec
-from fastapi import FastAPI
+from fastapi import APIRouter
 from starlette.responses import PlainTextResponse, Response
 
 from app.api import problems
-from app.api.forward import Forwarder
-from app.api.metrics import CONTENT_TYPE, Metrics
-from app.api.routes.common import gives, json_reply
-from app.api.schemas import Activity, Counters
-from app.engine.service import Service
+from app.api.metrics import CONTENT_TYPE
+from app.api.routes.common import Shared
+from app.api.schemas import Activity, Counters, Devices, Live, Ready
 from app.wire.documents import write_document
 from gpu.errors import Code, Failure
 
+router = APIRouter(tags=["server"])
 
-def readiness(ready: bool) -> Response:
-    """A probe's "no" is not a failure of its own, so it is not recorded."""
-    if ready:
-        return json_reply({"ready": True})
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz")
+async def check_alive() -> Live:
+    return Live()
+
+
+@router.head("/readyz", include_in_schema=False, response_model=Ready)
+@router.get("/readyz", response_model=Ready)
+async def check_ready(shared: Shared) -> Ready | Response:
+    """200 if a replay can run now, else 503."""
+    if shared.ready:
+        return Ready()
+    # A probe's "no" is not a failure of its own, so it is not recorded.
     detail = "no worker is running, or the server is shutting down"
     problem = Failure(Code.WorkerLost, detail).problem() | {"ready": False, "error": detail}
     return Response(write_document(problem), 503, media_type=problems.MEDIA_TYPE)
 
 
-def add_routes(
-    app: FastAPI, service: Service, forwarder: Forwarder, ready: Callable[[], bool]
-) -> None:
-    metrics = Metrics(service.engine, service.failures, forwarder)
-    tagged: dict[str, Any] = {"tags": ["server"]}
+@router.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(shared: Shared) -> Response:
+    """In Prometheus's text format."""
+    return Response(shared.metrics.render(), media_type=CONTENT_TYPE)
 
-    @app.head("/healthz", include_in_schema=False)
-    @app.get("/healthz", **tagged)
-    async def check_alive() -> Response:
-        return json_reply({"live": True})
 
-    @app.head("/readyz", include_in_schema=False)
-    @app.get("/readyz", **tagged)
-    async def check_ready() -> Response:
-        """200 if a replay can run now, else 503."""
-        return readiness(ready())
-
-    @app.get("/metrics", response_class=PlainTextResponse, **tagged)
-    async def get_metrics() -> Response:
-        """In Prometheus's text format."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE)
-
-    @app.get("/v1/stats", responses=gives("Activity"), **tagged)
-    async def get_activity() -> Response:
-        """Counters of the pipelines that this replica has in memory. Cheap enough to poll."""
-        pipelines = [
-            Counters(p.name, p.isolated, p.stats.replays, p.stats.failures, p.stats.latency)
-            for p in service.engine.loaded.values()
+@router.get("/v1/stats")
+async def get_activity(shared: Shared) -> Activity:
+    """Counters of the pipelines that this replica has in memory. Cheap enough to poll."""
+    return Activity(
+        pipelines=[
+            Counters(
+                name=pipeline.name,
+                isolated=pipeline.status.isolated,
+                replays=pipeline.counters.replays,
+                failures=pipeline.counters.failures,
+                latency=pipeline.counters.latency,
+            )
+            for pipeline in shared.registry.loaded.values()
         ]
-        return Response(msgspec.json.encode(Activity(pipelines)), media_type="application/json")
+    )
 
-    @app.get("/v1/devices", responses=gives("Devices"), **tagged)
-    async def list_devices() -> Response:
-        return json_reply({"devices": service.engine.devices()})
+
+@router.get("/v1/devices")
+async def list_devices(shared: Shared) -> Devices:
+    return Devices(devices=shared.engine.scheduler.device_status())

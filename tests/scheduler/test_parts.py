@@ -1,4 +1,4 @@
-"""The engine's small parts, against their definitions."""
+"""The scheduler's small parts, against their definitions."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.scheduler import busy_poll as vigil
+from app.scheduler import busy_poll
 from app.scheduler.host_memory import HostMemory
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Node
@@ -62,15 +62,16 @@ def test_host_memory_hands_out_zeroed_regions_that_never_overlap(requests):
 
 
 @pytest.mark.parametrize(("cores", "awake"), [(2, False), (4, True)])
-def test_a_vigil_needs_spare_cores_and_ends_by_itself(monkeypatch, cores, awake):
+def test_a_busy_poll_needs_spare_cores_and_ends_by_itself(monkeypatch, cores, awake):
     now, ready = [1], []
-    monkeypatch.setattr(vigil, "perf_counter_ns", lambda: now[0])
+    monkeypatch.setattr(busy_poll, "perf_counter_ns", lambda: now[0])
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr("asyncio.get_running_loop", lambda: SimpleNamespace(call_soon=ready.append))
-    watch = vigil.BusyPoll()
+    poll = busy_poll.BusyPoll.if_affordable()
     for _ in range(2):
-        watch.keep()
-        watch.keep()
+        if poll:
+            poll.keep()
+            poll.keep()
         assert len(ready) == awake
         turns = 0
         while ready and turns < 100:

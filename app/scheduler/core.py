@@ -1,0 +1,199 @@
+"""The scheduler's interface: handles of programs, jobs of plain data, and slots of host memory.
+
+It knows no pipeline, session or request. Everything here runs on the event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from time import perf_counter_ns
+from typing import Any
+
+from app.scheduler.attempt import Attempt
+from app.scheduler.command_channel import WorkerGone
+from app.scheduler.device import Device
+from app.scheduler.fork_server import ForkServerClient
+from app.scheduler.graph_cache import GraphCache
+from app.scheduler.host_memory import HostMemory
+from app.scheduler.jobs import (
+    DeviceStatus,
+    GraphVariant,
+    Job,
+    ProgramSpec,
+    ProgramStatus,
+    Ticket,
+    target_of,
+)
+from app.scheduler.programs import ProgramRecord
+from app.settings import Settings
+from gpu.driver.interface import DeviceInfo
+from gpu.errors import Code, Failure
+from gpu.pipeline.plan import Values
+from gpu.runtime.messages import Discover, SaveState
+
+
+class Scheduler:
+    def __init__(self, host: HostMemory) -> None:
+        self._host = host
+        self._devices: list[Device] = []
+        self._programs: dict[int, ProgramRecord] = {}
+        self._handles = itertools.count(1)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings) -> AsyncIterator[Scheduler]:
+        """Finds the devices that the settings name, and starts a worker on each."""
+        async with AsyncExitStack() as resources:
+            host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
+            resources.callback(host.close)
+            forks = ForkServerClient(host.descriptor, settings.compile_timeout)
+            resources.callback(forks.close)
+            scheduler = cls(host)
+            resources.push_async_callback(scheduler.stop)
+            for position, info in enumerate(await forks.ask(Discover(tuple(settings.device)))):
+                device = Device(position, info, forks, host, settings, scheduler._route)
+                scheduler._devices.append(device)
+            await asyncio.gather(*(device.main.start() for device in scheduler._devices))
+            yield scheduler
+
+    async def stop(self) -> None:
+        """Ends every worker, which fails the jobs that are left. State slots stay readable."""
+        await asyncio.gather(*(device.stop() for device in self._devices))
+
+    # Jobs
+
+    def submit(self, job: Job, ticket: Ticket) -> None:
+        """Runs a job, and finishes its ticket later."""
+        program = self._programs[job.variant.program]
+        self._route(Attempt(job, ticket, program, perf_counter_ns(), program.spec.devices))
+
+    def _route(self, attempt: Attempt) -> None:
+        devices, positions = self._devices, attempt.devices
+        if len(positions) == 1:
+            devices[positions[0]].submit(attempt)
+        else:
+            variant = attempt.job.variant
+            min((devices[at] for at in positions), key=lambda d: d.load(variant)).submit(attempt)
+
+    # Programs
+
+    def register(self, spec: ProgramSpec) -> int:
+        """Returns the program's handle. A later one is higher."""
+        handle = next(self._handles)
+        self._programs[handle] = ProgramRecord(handle, spec)
+        return handle
+
+    async def unregister(self, handle: int) -> None:
+        """Frees all that a program holds. None of its jobs may be left."""
+        program = self._programs.pop(handle)
+        program.unregistered = True
+        await asyncio.gather(*(cache.forget(program) for cache in self._caches()))
+
+    def has_code(self, handle: int, device: DeviceInfo) -> bool:
+        return target_of(device) in self._programs[handle].code
+
+    def add_code(self, handle: int, device: DeviceInfo, pickled: bytes) -> None:
+        """Adds a build of a program, such as the one that `CHECKER` needs."""
+        self._programs[handle].code[target_of(device)] = pickled
+
+    def program_status(self, handle: int) -> ProgramStatus:
+        """The program's counters, which stay current."""
+        return self._programs[handle].status
+
+    async def warm(self, handle: int, graphs: Sequence[tuple[GraphVariant, Values]]) -> None:
+        """Loads a program and captures graphs, on the first of its devices that has room."""
+        program = self._programs[handle]
+
+        async def warm_in(cache: GraphCache) -> None:
+            await cache.load(program)
+            for variant, values in graphs:
+                await cache.capture(program, variant, values)
+
+        *first, last = (self._devices[at] for at in program.spec.devices)
+        for device in first:
+            try:
+                return await device.main.command(warm_in)
+            except Failure as failure:
+                if failure.code is not Code.OutOfMemory:
+                    raise
+                await asyncio.gather(*(cache.forget(program) for cache in device.caches()))
+        return await last.main.command(warm_in)
+
+    async def describe(self, variant: GraphVariant, values: Values) -> dict[str, Any]:
+        """Reads a graph back from the driver, and captures it first if no device has it."""
+        program = self._programs[variant.program]
+        mains = [self._devices[at].main for at in program.spec.devices]
+        main = next((m for m in mains if m.cache and variant.key in m.cache.pools), mains[0])
+        return dict(await main.command(lambda c: c.capture(program, variant, values, True)))
+
+    # State
+
+    async def allocate_state(self, size: int) -> int:
+        """Sets zeroed host memory aside for a job's `StateMove`, and returns its offset."""
+        since = time.monotonic()
+        while True:
+            try:
+                return self._host.allocate("state", size, lasting=True)
+            except Failure as failure:
+                if not await self._host.relieve(failure.members["requested"], since):
+                    raise
+
+    def free_state(self, start: int, slots: tuple[int, ...]) -> None:
+        """Frees what `allocate_state` gave. `slots` are the offsets that jobs have named."""
+        unpinning = asyncio.gather(*(cache.unpin(slots) for cache in self._caches()))
+        self._host.free_after(unpinning, start)
+
+    def bytes_at(self, start: int, size: int) -> memoryview:
+        return self._host.bytes_at(start, size)
+
+    def keep_loaded(self, handle: int, keep: bool) -> None:
+        """Keeps a program from eviction, while its device holds the only copy of some state."""
+        self._programs[handle].holds_state = keep
+
+    async def save_state(self, handle: int, stamp: int, slot: int) -> bool:
+        """Copies state from the device to a slot. False if the device no longer has it."""
+        program = self._programs[handle]
+        cache = self._devices[program.spec.devices[0]].main.cache
+        if not (cache and program in cache.inventory.programs):
+            return False
+        try:
+            await cache.worker.call(SaveState(handle, stamp, slot))
+        except WorkerGone:
+            return False
+        except Failure as failure:
+            if failure.code is not Code.StateLost:
+                raise
+            return False
+        return True
+
+    # Devices
+
+    @property
+    def devices(self) -> list[DeviceInfo]:
+        return [device.info for device in self._devices]
+
+    @property
+    def ready(self) -> bool:
+        return any(device.main.cache for device in self._devices)
+
+    @property
+    def pinned(self) -> int:
+        """Bytes of host memory in staging and state."""
+        return self._host.used
+
+    def free_memory(self, position: int) -> int:
+        return self._devices[position].free_memory()
+
+    def device_status(self) -> list[DeviceStatus]:
+        return [device.status() for device in self._devices]
+
+    def inject(self, stage: str, status: int, times: int) -> None:
+        """Makes a stage's next driver calls fail, in any worker."""
+        self._host.arena.inject(stage, status, times)
+
+    def _caches(self) -> list[GraphCache]:
+        return [cache for device in self._devices for cache in device.caches()]
