@@ -35,7 +35,7 @@ from gpu.runtime.arena import Arena, whole_pages
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.loaded_program import LoadedProgram
-from gpu.runtime.memory import DeviceMemory
+from gpu.runtime.context import Context
 from gpu.runtime.messages import STATELESS
 from tests.harness import Server
 
@@ -112,7 +112,6 @@ class Worker:
         self.info = select_devices([spec])[0]
         self.driver = open_device(self.info, cache_dir=cache)
         self._compiler = compiler
-        self._memory = DeviceMemory(self.driver, None)
         self._copy_kernels = CopyKernels(self.driver, self.info.small_copy)
         descriptor = os.memfd_create("arena")
         os.ftruncate(descriptor, 1 << 30)
@@ -136,9 +135,9 @@ class Worker:
         layout, staging = program.layout({}), self._arena_used
         self._arena_used += whole_pages(layout.size)
         rewritten = cast(Program, Rewritten(program, rewrite))
-        loaded = LoadedProgram(
-            rewritten, self.driver, self._memory, self._arena, copy_kernels or self._copy_kernels
-        )
+        copy_kernels = copy_kernels or self._copy_kernels
+        context = Context(self.driver, self._arena, copy_kernels, None, lambda: None)
+        loaded = LoadedProgram(rewritten, context)
         lane = GraphLane(loaded, {}, layout, staging)
 
         def replay() -> None:

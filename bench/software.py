@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import count
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from bench.measure import compare, in_seconds, print_table, timed
 from gpu.compiler.binary import Source
 from gpu.compiler.service import Compiler
+from tests.driver.rig import allocate
 from gpu.devices import open_device, select_devices
 from gpu.driver.interface import Dim3, Driver, Kernel, Memcpy, Memset
 from gpu.software.command_buffer import CORES
@@ -100,13 +102,14 @@ class Device:
         self.driver = driver
         self.module = driver.load_module(b"", ptx)
         self.stream = driver.create_stream()
+        self.memory = ExitStack()
 
     def launcher(
         self, name: str, grid: Dim3, block: Dim3, inputs: list[Array], n: int, expected: Array
     ) -> Work:
         """A launch that has given the right answer, and has run long enough to be optimized."""
         driver, stream, result = self.driver, self.stream, np.empty_like(expected)
-        addresses = [driver.alloc(array.nbytes) for array in (*inputs, result)]
+        addresses = [allocate(driver, array.nbytes, self.memory) for array in (*inputs, result)]
         for address, array in zip(addresses, inputs, strict=False):
             driver.enqueue(stream, Memcpy(address, array.ctypes.data, array.nbytes))
         args = (*(np.uint64(each).tobytes() for each in addresses), np.int32(n).tobytes())

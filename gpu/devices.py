@@ -6,24 +6,31 @@ Each implementation is imported only when it is used: both are slow to import.
 from __future__ import annotations
 
 import ctypes
+import logging
+import multiprocessing
+import os
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpu.driver.interface import DeviceInfo, Driver, DriverError
 from gpu.driver.status import Status, meaning_of, name_of
 from gpu.errors import Code, Failure
-from gpu.software import describe_software_device
+from gpu.software import CARDS, describe_software_device
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _LIBCUDA = "libcuda.so.1"
 _OLDEST_DRIVER = 13000
+_OLDEST_ARCH = 75
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NVIDIA = "0x10de"
 _VENDORS = {"0x1002": "AMD", "0x1022": "AMD", "0x8086": "Intel"}
 _INDEX = re.compile(r"[0-9]{1,9}")
-_UUID = re.compile(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_UUID = re.compile(r"(?:gpu-|mig-)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_SOFTWARE = re.compile(rf"software(?::sm_({'|'.join(map(str, CARDS))}))?(:unchecked)?")
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.([0-7]))?")
 _INIT_HINTS: dict[int, str] = {
     Status.NO_DEVICE: "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device software.",
@@ -44,13 +51,50 @@ def select_devices(specs: Sequence[str]) -> list[DeviceInfo]:
     chosen: list[DeviceInfo] = []
     for spec in [_parse(text) for text in specs]:
         if spec.value == "software" or (spec.by == "auto" and not _driver_is_installed()):
-            ordinal = sum(device.kind == "software" for device in chosen)
-            chosen.append(describe_software_device(ordinal))
+            chosen.append(_software(spec, sum(device.kind == "software" for device in chosen)))
         else:
             _check_vendor(spec)
-            gpus = _list_gpus()
-            chosen += [gpus[at] for at in _find(spec, gpus) if gpus[at] not in chosen]
+            chosen += [gpu for gpu in _supported(_gpus_named(spec)) if gpu not in chosen]
     return chosen
+
+
+def _software(spec: _Spec, ordinal: int) -> DeviceInfo:
+    options = _SOFTWARE.fullmatch(spec.text.strip().lower())
+    arch, unchecked = options.groups() if options else (None, None)
+    return describe_software_device(ordinal, int(arch or 90), checks_bounds=not unchecked)
+
+
+def _gpus_named(spec: _Spec) -> list[DeviceInfo]:
+    if spec.text.strip().lower().startswith("mig-") and _VISIBLE not in os.environ:
+        # CUDA shows a process the instance that it names before cuInit, so each needs its own.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            gpus = process.submit(_list_instance, f"MIG-{spec.value}").result()
+    else:
+        gpus = _list_gpus()
+    return [gpus[at] for at in _find(spec, gpus)]
+
+
+def _list_instance(uuid: str) -> list[DeviceInfo]:
+    os.environ[_VISIBLE] = uuid
+    try:
+        return _list_gpus()
+    except Failure as failure:
+        if failure.cuda and failure.cuda["code"] in (Status.NO_DEVICE, Status.INVALID_DEVICE):
+            return []
+        raise
+
+
+def _supported(gpus: list[DeviceInfo]) -> list[DeviceInfo]:
+    """Leaves out the cards that CUDA 13 cannot compile for, unless there is no other."""
+    usable = [gpu for gpu in gpus if gpu.arch >= _OLDEST_ARCH]
+    for gpu in gpus:
+        if gpu not in usable:
+            why = f"GPU {gpu.ordinal} ({gpu.name}) is sm_{gpu.arch}, older than sm_{_OLDEST_ARCH}"
+            if not usable:
+                hint = "Use a card of 2018 (Turing) or later, or --device software."
+                raise Failure(Code.DeviceInit, why, hint=hint)
+            logging.getLogger("graphreel").warning("%s, and is left out", why)
+    return usable
 
 
 def find_device(spec: str, devices: Sequence[DeviceInfo]) -> list[int]:
@@ -92,8 +136,8 @@ def _parse(text: str) -> _Spec:
     word = text.strip().lower()
     if word == "auto":
         return _Spec("auto", word, text)
-    if word in ("cuda", "software"):
-        return _Spec("kind", word, text)
+    if word == "cuda" or _SOFTWARE.fullmatch(word):
+        return _Spec("kind", word.partition(":")[0], text)
     if _INDEX.fullmatch(word):
         return _Spec("ordinal", str(int(word)), text)
     if match := _UUID.fullmatch(word):
@@ -109,7 +153,7 @@ def _find(spec: _Spec, devices: Sequence[DeviceInfo]) -> list[int]:
     indexed = "cuda" if any(device.kind == "cuda" for device in devices) else "software"
 
     def names(device: DeviceInfo) -> Iterable[str]:
-        yield from ("auto", device.kind, device.uuid.lower().removeprefix("gpu-"))
+        yield from ("auto", device.kind, _parse(device.uuid).value)
         if device.pci:
             yield _parse(device.pci).value
         if device.kind == indexed:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from gpu.driver.interface import Kernel, Memcpy, Work
+from gpu.driver.interface import GEMM_CALL, Gemm, Kernel, Memcpy, Work
 
 
-def enqueue_call(work: Work) -> str:
+def enqueue_call(work: Work | Gemm) -> str:
+    if isinstance(work, Gemm):
+        return GEMM_CALL
     if isinstance(work, Kernel):
-        return "cuLaunchKernel"
+        return "cuLaunchKernelEx" if work.has_attributes else "cuLaunchKernel"
     return "cuMemcpyAsync" if isinstance(work, Memcpy) else f"cuMemsetD{8 * work.width}Async"

@@ -9,7 +9,7 @@ from threading import Lock, get_ident
 from typing import Any
 
 from gpu.driver.calls import enqueue_call
-from gpu.driver.interface import Driver, DriverError, Kernel, Memcpy, Work
+from gpu.driver.interface import Driver, DriverError, Gemm, Kernel, Memcpy, Work
 from gpu.driver.status import name_of
 
 STAGES = (
@@ -59,29 +59,30 @@ class FaultyDriver:
         setattr(self, name, member)
         return member
 
-    def alloc(self, size: int) -> int:
-        self._maybe_fail("allocate", "cuMemAlloc")
-        address = self._driver.alloc(size)
+    def carve(self, address: int, size: int) -> int:
+        """Every allocation comes here, also one that pages mapped earlier have room for."""
+        self._maybe_fail("allocate", "cuMemCreate")
+        tensor = self._driver.carve(address, size)
         with self._ranges_lock:
-            insort(self._device_ranges, (address, size))
-        return address
+            insort(self._device_ranges, (tensor, size))
+        return tensor
 
-    def free(self, address: int) -> None:
-        self._driver.free(address)
+    def discard(self, tensor: int) -> None:
+        self._driver.discard(tensor)
         with self._ranges_lock:
-            del self._device_ranges[bisect_left(self._device_ranges, (address, 0))]
+            del self._device_ranges[bisect_left(self._device_ranges, (tensor, 0))]
 
     def begin_capture(self, stream: int, graph: int) -> None:
         self._driver.begin_capture(stream, graph)
         self._capturing_thread, self._capture_spoiled = get_ident(), False
 
-    def enqueue(self, stream: int, work: Work) -> None:
+    def enqueue(self, stream: int, work: Work | Gemm) -> None:
         if self._capturing_thread == get_ident():
             self._driver.enqueue(stream, work)
             if error := self._spoil_capture(stream, enqueue_call(work)):
                 raise error
             return
-        if isinstance(work, Kernel):
+        if isinstance(work, Kernel | Gemm):
             self._maybe_fail("launch", enqueue_call(work))
         elif isinstance(work, Memcpy):
             direction = self._is_allocated(work.target) - self._is_allocated(work.source)

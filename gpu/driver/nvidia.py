@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
 
 from gpu.driver.interface import (
+    PAGE,
     DeviceInfo,
     DriverError,
+    EdgeKind,
     Finding,
+    Gemm,
     Kernel,
     LaunchLimits,
     Memcpy,
@@ -22,6 +27,9 @@ from gpu.driver.interface import (
 )
 from gpu.driver.status import Status
 from gpu.driver.stdout import CaughtStdout
+
+if TYPE_CHECKING:
+    from gpu.driver.cublas import Cublas
 
 _LOG_SIZE = 1 << 14
 _MAX_PITCH = 2**31 - 1
@@ -34,7 +42,9 @@ _NODE_KINDS: dict[int, NodeKind] = {
     cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET: "memset",
     cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL: "conditional",
     cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_EMPTY: "empty",
+    cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_GRAPH: "child",
 }
+_PROGRAMMATIC = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
 
 
 def _call(function: Any, *args: Any) -> Any:
@@ -50,8 +60,41 @@ def driver_version() -> int:
 
 
 def list_gpus() -> list[DeviceInfo]:
+    """Those that this process may use, numbered as nvidia-smi numbers them."""
     _call(cu.cuInit, 0)
-    return [_describe(ordinal) for ordinal in range(_call(cu.cuDeviceGetCount))]
+    gpus = [_describe(ordinal) for ordinal in range(_call(cu.cuDeviceGetCount))]
+    gpus.sort(key=lambda gpu: gpu.pci or "")
+    return [replace(gpu, ordinal=index) for gpu, index in zip(gpus, _indexes(gpus), strict=True)]
+
+
+def _indexes(gpus: list[DeviceInfo]) -> Sequence[int]:
+    """CUDA counts only visible cards, fastest first. nvidia-smi counts all, in the bus's order."""
+    from cuda.bindings import nvml
+
+    try:
+        nvml.init_v2()
+        try:
+            cards = [nvml.device_get_handle_by_pci_bus_id_v2(gpu.pci) for gpu in gpus]
+            return [nvml.device_get_index(card) for card in cards]
+        finally:
+            nvml.shutdown()
+    except (RuntimeError, nvml.NvmlError):  # A container may have neither NVML nor nvidia-smi.
+        return range(len(gpus))
+
+
+def _uuid_of(device: Any) -> str:
+    return str(uuid.UUID(bytes=bytes(_call(cu.cuDeviceGetUuid, device).bytes)))
+
+
+def _find(info: DeviceInfo) -> int:
+    """CUDA's number for the device. A process sees few MIG instances, unless it names one."""
+    if info.uuid.startswith("MIG-"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = info.uuid
+    _call(cu.cuInit, 0)
+    for ordinal in range(_call(cu.cuDeviceGetCount)):
+        if info.uuid.endswith(_uuid_of(_call(cu.cuDeviceGet, ordinal))):
+            return ordinal
+    raise DriverError(Status.INVALID_DEVICE, "cuDeviceGet")
 
 
 def _describe(ordinal: int) -> DeviceInfo:
@@ -64,11 +107,12 @@ def _describe(ordinal: int) -> DeviceInfo:
     def extent(name: str) -> tuple[int, int, int]:
         return attribute(f"{name}_X"), attribute(f"{name}_Y"), attribute(f"{name}_Z")
 
+    card = _c_string(_call(cu.cuDeviceGetName, 256, device))
     return DeviceInfo(
         kind="cuda",
         ordinal=ordinal,
-        name=_c_string(_call(cu.cuDeviceGetName, 256, device)),
-        uuid=f"GPU-{uuid.UUID(bytes=bytes(_call(cu.cuDeviceGetUuid, device).bytes))}",
+        name=card,
+        uuid=("MIG-" if " MIG " in card else "GPU-") + _uuid_of(device),
         pci=_c_string(_call(cu.cuDeviceGetPCIBusId, 32, device)).lower(),
         memory=int(_call(cu.cuDeviceTotalMem, device)),
         arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
@@ -84,6 +128,8 @@ def _describe(ordinal: int) -> DeviceInfo:
             multiprocessor_shared=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         ),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        resident_threads=attribute("MULTIPROCESSOR_COUNT")
+        * attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         small_copy=_SMALL_COPY,
     )
 
@@ -99,6 +145,43 @@ def _pointers_to(args: tuple[bytes, ...]) -> ctypes.Array[ctypes.c_char_p]:
 
 def _node_list(nodes: Sequence[int]) -> list[Any]:
     return [cu.CUgraphNode(node) for node in nodes]
+
+
+def _attributes(kernel: Kernel) -> list[Any]:
+    """Its `CUlaunchAttribute`s."""
+    made = []
+
+    def value_of(name: str) -> Any:
+        made.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute.value
+
+    if kernel.programmatic:
+        value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if kernel.cooperative:
+        value_of("COOPERATIVE").cooperative = 1
+    if kernel.cluster:
+        size = value_of("CLUSTER_DIMENSION").clusterDim
+        size.x, size.y, size.z = kernel.cluster
+    return made
+
+
+def _launch(stream: int, kernel: Kernel) -> None:
+    pointers = _pointers_to(kernel.args)
+    if not kernel.has_attributes:
+        shape = (*kernel.grid, *kernel.block, kernel.shared)
+        _call(cu.cuLaunchKernel, kernel.function, *shape, stream, ctypes.addressof(pointers), 0)
+        return
+    config, attributes = cu.CUlaunchConfig(), _attributes(kernel)
+    _set_shape(config, kernel)
+    config.hStream, config.attrs, config.numAttrs = stream, attributes, len(attributes)
+    _call(cu.cuLaunchKernelEx, config, kernel.function, ctypes.addressof(pointers), 0)
+
+
+def _set_shape(struct: Any, kernel: Kernel) -> None:
+    struct.gridDimX, struct.gridDimY, struct.gridDimZ = kernel.grid
+    struct.blockDimX, struct.blockDimY, struct.blockDimZ = kernel.block
+    struct.sharedMemBytes = kernel.shared
 
 
 def _load_report(status: int, ptx: str, log: str) -> dict[str, Any]:
@@ -118,11 +201,12 @@ class NvidiaDevice:
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
-        _call(cu.cuInit, 0)
-        self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, info.ordinal))
+        self._ordinal = _find(info)
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, self._ordinal))
         self.attach_thread()
         self._spare_stream = self.create_stream()
         self._stdout = CaughtStdout()
+        self._cublas: Cublas | None = None
 
     def attach_thread(self) -> None:
         _call(cu.cuCtxSetCurrent, self._context)
@@ -133,11 +217,51 @@ class NvidiaDevice:
         free, _total = _call(cu.cuMemGetInfo)
         return int(free)
 
-    def alloc(self, size: int) -> int:
-        return int(_call(cu.cuMemAlloc, size))
+    def reserve(self, size: int) -> int:
+        return int(_call(cu.cuMemAddressReserve, size, PAGE, 0, 0))
 
-    def free(self, address: int) -> None:
-        _call(cu.cuMemFree, address)
+    def unreserve(self, address: int, size: int) -> None:
+        _call(cu.cuMemAddressFree, address, size)
+
+    def map(self, address: int, size: int) -> None:
+        properties = cu.CUmemAllocationProp()
+        properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._locate(properties)
+        pages = _call(cu.cuMemCreate, size, properties, 0)
+        try:
+            _call(cu.cuMemMap, address, size, 0, pages, 0)
+        finally:
+            cu.cuMemRelease(pages)  # The mapping alone keeps them from now on.
+        try:
+            self._allow(address, size, cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+        except DriverError:
+            cu.cuMemUnmap(address, size)
+            raise
+
+    def unmap(self, address: int, size: int) -> None:
+        _call(cu.cuMemUnmap, address, size)
+
+    def protect(self, address: int, size: int) -> None:
+        self._allow(address, size, cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
+
+    def _allow(self, address: int, size: int, flags: Any) -> None:
+        access = cu.CUmemAccessDesc()
+        access.flags = flags
+        self._locate(access)
+        _call(cu.cuMemSetAccess, address, size, [access], 1)
+
+    def _locate(self, struct: Any) -> None:
+        struct.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        struct.location.id = self._ordinal
+
+    def carve(self, address: int, size: int) -> int:
+        return address
+
+    def discard(self, tensor: int) -> None:
+        pass
+
+    def set_stack(self, size: int) -> None:
+        _call(cu.cuCtxSetLimit, cu.CUlimit.CU_LIMIT_STACK_SIZE, size)
 
     def pin(self, address: int, size: int) -> int:
         _call(cu.cuMemHostRegister, address, size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
@@ -178,6 +302,11 @@ class NvidiaDevice:
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cu.cuFuncSetAttribute, function, attribute, size)
 
+    def load_cublas(self) -> None:
+        from gpu.driver.cublas import Cublas
+
+        self._cublas = self._cublas or Cublas()
+
     def variable(self, module: int, name: str) -> int:
         address, _size = _call(cu.cuModuleGetGlobal, module, name.encode())
         return int(address)
@@ -190,11 +319,12 @@ class NvidiaDevice:
     def destroy_stream(self, stream: int) -> None:
         _call(cu.cuStreamDestroy, stream)
 
-    def enqueue(self, stream: int, work: Work) -> None:
+    def enqueue(self, stream: int, work: Work | Gemm) -> None:
         if isinstance(work, Kernel):
-            pointers = _pointers_to(work.args)
-            shape = (*work.grid, *work.block, work.shared)
-            _call(cu.cuLaunchKernel, work.function, *shape, stream, ctypes.addressof(pointers), 0)
+            _launch(stream, work)
+        elif isinstance(work, Gemm):
+            assert self._cublas
+            self._cublas.enqueue(stream, work)
         elif isinstance(work, Memcpy):
             _call(cu.cuMemcpyAsync, work.target, work.source, work.size, stream)
         else:
@@ -251,7 +381,23 @@ class NvidiaDevice:
 
     def add_node(self, graph: int, after: Sequence[int], work: Work) -> int:
         calls = cu.cuGraphAddKernelNode, cu.cuGraphAddMemcpyNode, cu.cuGraphAddMemsetNode
-        return int(self._node_call(calls, work, graph, _node_list(after), len(after)))
+        earlier, count = _node_list(after), len(after)
+        if not isinstance(work, Kernel):
+            return int(self._node_call(calls, work, graph, earlier, count))
+        # For a node, being programmatic is not an attribute but the type of its edges.
+        ordinary = [] if work.programmatic else earlier
+        node = self._node_call(calls, work, graph, ordinary, len(ordinary))
+        for attribute in _attributes(work._replace(programmatic=False)):
+            value = cu.CUkernelNodeAttrValue(attribute.value.getPtr())
+            _call(cu.cuGraphKernelNodeSetAttribute, node, attribute.id, value)
+        if work.programmatic and earlier:
+            edge = cu.CUgraphEdgeData()
+            edge.type, edge.from_port = _PROGRAMMATIC, cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            _call(cu.cuGraphAddDependencies, graph, earlier, [node] * count, [edge] * count, count)
+        return int(node)
+
+    def add_child(self, graph: int, after: Sequence[int], child: int) -> int:
+        return int(_call(cu.cuGraphAddChildGraphNode, graph, _node_list(after), len(after), child))
 
     def set_node(self, node: int, work: Work) -> None:
         calls = (
@@ -284,10 +430,13 @@ class NvidiaDevice:
         nodes, _ = _call(cu.cuGraphGetNodes, graph, count)
         return {int(node): _NODE_KINDS[_call(cu.cuGraphNodeGetType, node)] for node in nodes}
 
-    def edges(self, graph: int) -> list[tuple[int, int]]:
+    def edges(self, graph: int) -> dict[tuple[int, int], EdgeKind]:
         *_, count = _call(cu.cuGraphGetEdges, graph, 0)
-        sources, targets, *_ = _call(cu.cuGraphGetEdges, graph, count)
-        return [(int(a), int(b)) for a, b in zip(sources, targets, strict=True)]
+        *columns, _ = _call(cu.cuGraphGetEdges, graph, count)
+        return {
+            (int(source), int(target)): "programmatic" if data.type == _PROGRAMMATIC else "ordinary"
+            for source, target, data in zip(*columns, strict=True)
+        }
 
     # Executable graphs
 
@@ -344,9 +493,7 @@ class NvidiaDevice:
             pointers = _pointers_to(work.args)
             kernel = cu.CUDA_KERNEL_NODE_PARAMS()
             kernel.func = work.function
-            kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ = work.grid
-            kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ = work.block
-            kernel.sharedMemBytes = work.shared
+            _set_shape(kernel, work)
             kernel.kernelParams = ctypes.addressof(pointers)
             return _call(for_kernel, *args, kernel)
         if isinstance(work, Memcpy):

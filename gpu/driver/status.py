@@ -127,11 +127,20 @@ class Status(IntEnum):
     UNKNOWN = 999, "the driver had an internal error"
 
 
-STICKY: frozenset[int] = frozenset(
+DEVICE_FAULTS: frozenset[int] = frozenset(
     {
         Status.ECC_UNCORRECTABLE,
         Status.NVLINK_UNCORRECTABLE,
         Status.CONTAINED,
+        Status.MPS_CLIENT_TERMINATED,
+        Status.EXTERNAL_DEVICE,
+        Status.UNKNOWN,
+    }
+)
+"""The hardware or its driver failed, whatever was running."""
+
+KERNEL_FAULTS: frozenset[int] = frozenset(
+    {
         Status.ILLEGAL_ADDRESS,
         Status.LAUNCH_TIMEOUT,
         Status.ASSERT,
@@ -142,10 +151,10 @@ STICKY: frozenset[int] = frozenset(
         Status.INVALID_PC,
         Status.LAUNCH_FAILED,
         Status.TENSOR_MEMORY_LEAK,
-        Status.EXTERNAL_DEVICE,
-        Status.UNKNOWN,
     }
 )
+
+STICKY = DEVICE_FAULTS | KERNEL_FAULTS
 """After one of these the context is lost, and only a new process can use the device again."""
 
 _NAMES: dict[int, str] = {

@@ -11,6 +11,12 @@ from gpu.driver.faults import STAGES
 
 _FAULT = struct.Struct("<qq")
 _STAGE_OFFSETS = {stage: index * _FAULT.size for index, stage in enumerate(STAGES)}
+_MAP_FAILED = -1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Arena:
@@ -21,6 +27,19 @@ class Arena:
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, os.fstat(descriptor).st_size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._descriptor = descriptor
+
+    def map_again(self, offset: int, size: int) -> int:
+        """A second address for these pages. Python's own `mmap` would cost a descriptor each."""
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, self._descriptor, offset)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return address
+
+    @staticmethod
+    def unmap(address: int, size: int) -> None:
+        _libc.munmap(address, size)
 
     def inject(self, stage: str, status: int, times: int) -> None:
         _FAULT.pack_into(self.memory, _STAGE_OFFSETS[stage], status, times)

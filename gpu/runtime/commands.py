@@ -1,4 +1,4 @@
-"""Carries out a worker's commands. One thread does so, and so never frees during a capture."""
+"""Carries out a worker's commands. One runs at a time, so nothing is freed during a capture."""
 
 from __future__ import annotations
 
@@ -6,28 +6,20 @@ import pickle
 from contextlib import ExitStack
 from typing import Any, assert_never
 
-from gpu.driver.interface import Driver
 from gpu.errors import Code
 from gpu.runtime import messages
-from gpu.runtime.arena import Arena
-from gpu.runtime.copy_kernels import CopyKernels
+from gpu.runtime.context import Context
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.executable import Executable
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.loaded_program import LoadedProgram
-from gpu.runtime.memory import DeviceMemory
 from gpu.runtime.translate import failing_as
 
 
 class CommandHandler:
-    def __init__(
-        self, driver: Driver, arena: Arena, copy_kernels: CopyKernels, memory_limit: int | None
-    ) -> None:
-        self.memory = DeviceMemory(driver, memory_limit)
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.lanes: dict[int, GraphLane | EagerLane] = {}
-        self._driver = driver
-        self._arena = arena
-        self._copy_kernels = copy_kernels
         self._programs: dict[int, LoadedProgram] = {}
 
     def execute(self, command: messages.Command) -> Any:
@@ -35,13 +27,8 @@ class CommandHandler:
         with failing_as(Code.CudaDriver):
             match command:
                 case messages.LoadProgram(program, pickled):
-                    self._programs[program] = LoadedProgram(
-                        pickle.loads(pickled),
-                        self._driver,
-                        self.memory,
-                        self._arena,
-                        self._copy_kernels,
-                    )
+                    self.context.backlog.keep_short()
+                    self._programs[program] = LoadedProgram(pickle.loads(pickled), self.context)
                 case messages.UnloadProgram(program):
                     self._programs.pop(program).close()
                 case messages.OpenLane():
@@ -57,7 +44,8 @@ class CommandHandler:
                     self._programs[program].save_state(stamp, target)
                 case messages.UnpinSlots(slots):
                     for slot in slots:
-                        self.memory.unpin(self._arena.address + slot)
+                        self.context.pins.unpin(slot)
+                    self.context.backlog.keep_short()
                 case _:
                     assert_never(command)
         return None
@@ -68,6 +56,7 @@ class CommandHandler:
         with ExitStack() as unused:
             if spare:
                 unused.callback(spare.close)
+            self.context.backlog.keep_short()
             lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
             updated = isinstance(lane, GraphLane) and lane.executable is spare
             if updated:

@@ -15,12 +15,20 @@ _BLOCK = 256
 _WIDTHS = (1, 2, 4)
 
 # PTX, since a worker has no compiler but the driver's.
-_HEADER = ".version 7.0\n.target sm_75\n.address_size 64\n"
+_HEADER = ".version 7.8\n.target sm_{target}\n.address_size 64\n"
+_WAIT = """
+    griddepcontrol.wait;
+    mov.u32 end, %nctaid.x;
+    setp.le.u32 few, end, {multiprocessors};
+    @few griddepcontrol.launch_dependents;
+"""
+"""With few blocks, the next kernel can start at once, and fetch its weights beside this one."""
 _KERNEL = """
 .visible .entry {name}{width}(.param .u64 target, .param .u64 source, .param .u32 count) {{
-    .reg .pred past;
+    .reg .pred past, few;
     .reg .u32 block, thread, index, end;
     .reg .u64 to, value;
+    {wait}
     mov.u32 block, %ctaid.x;
     mov.u32 thread, %tid.x;
     mad.lo.u32 index, block, {block}, thread;
@@ -41,9 +49,9 @@ _FETCH = {
 }
 
 
-def _ptx(name: str, width: int) -> str:
+def _ptx(name: str, width: int, wait: str) -> str:
     sizes = {"width": width, "bits": 8 * width}
-    return _KERNEL.format(name=name, block=_BLOCK, fetch=_FETCH[name].format(**sizes), **sizes)
+    return _KERNEL.format(name=name, block=_BLOCK, wait=wait, fetch=_FETCH[name].format(**sizes), **sizes)
 
 
 class CopyKernels:
@@ -52,9 +60,12 @@ class CopyKernels:
     def __init__(self, driver: Driver, limit: int) -> None:
         """They take work of up to `limit` elements."""
         self._limit = limit
+        self._waits = driver.info.arch >= 90
         if limit:
+            header = _HEADER.format(target=90 if self._waits else 75)
+            wait = _WAIT.format(multiprocessors=driver.info.multiprocessors) * self._waits
             kinds = [(name, width) for name in _FETCH for width in _WIDTHS]
-            module = driver.load_module(b"", _HEADER + "".join(_ptx(*kind) for kind in kinds))
+            module = driver.load_module(b"", header + "".join(_ptx(*kind, wait) for kind in kinds))
             self._functions = {(n, w): driver.function(module, f"{n}{w}") for n, w in kinds}
 
     def quickest(self, work: Work) -> Work:
@@ -70,4 +81,4 @@ class CopyKernels:
     def _kernel(self, name: str, width: int, target: int, source: int, count: int) -> Kernel:
         args = struct.pack("<Q", target), struct.pack("<Q", source), struct.pack("<I", count)
         grid = -(-count // _BLOCK), 1, 1
-        return Kernel(self._functions[name, width], grid, (_BLOCK, 1, 1), 0, args)
+        return Kernel(self._functions[name, width], grid, (_BLOCK, 1, 1), 0, args, programmatic=self._waits)

@@ -6,9 +6,9 @@ import ctypes
 from time import perf_counter_ns
 from typing import Any
 
-from gpu.driver.interface import DriverError, Memcpy
+from gpu.driver.interface import GEMM_CALL, DriverError, Memcpy
 from gpu.errors import Code
-from gpu.pipeline.plan import Block, Conditional, Copy, Home, Launch, Node
+from gpu.pipeline.plan import Block, Conditional, Copy, Home, Launch, Node, Product
 from gpu.runtime.lane import Lane
 from gpu.runtime.messages import STATELESS, FinishedEagerly, Site, StateMove
 from gpu.runtime.translate import failing_as, translate
@@ -54,22 +54,24 @@ class EagerLane(Lane):
         decision = ctypes.c_uint32()
         source = self._binding.address(conditional.decision)
         with failing_as(Code.DeviceToHost):
-            self.loaded.memory.copy(Memcpy(ctypes.addressof(decision), source, 4))
+            self._driver.enqueue(self.stream, Memcpy(ctypes.addressof(decision), source, 4))
+            self._driver.synchronize(self.stream)
         return bool(decision.value)
 
     def _run_node(self, node: Node) -> None:
         op, where = node.op, {"step": node.step}
         assert not isinstance(op, Conditional)
         code = Code.KernelLaunch
-        if isinstance(op, Launch):
-            self.site = Site(node.step, op.kernel)
-            where["kernel"] = op.kernel
+        if isinstance(op, Launch | Product):
+            self.site = Site(node.step, op.kernel if isinstance(op, Launch) else GEMM_CALL)
+            where["kernel"] = self.site.kernel
         elif isinstance(op, Copy) and op.source.home is Home.STAGING:
             code, where["field"] = Code.HostToDevice, op.target.name
         elif isinstance(op, Copy) and op.target.home is Home.STAGING:
             code, where["field"] = Code.DeviceToHost, op.source.name
+        work = self._binding.gemm(op) if isinstance(op, Product) else self._binding.work(op)
         with failing_as(code, **where):
-            self._driver.enqueue(self.stream, self._binding.work(op))
+            self._driver.enqueue(self.stream, work)
         try:
             self._driver.synchronize(self.stream)
         except DriverError as error:

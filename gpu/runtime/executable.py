@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpu.driver.interface import Driver, DriverError, Work
+from gpu.driver.interface import GEMM_CALL, Driver, DriverError, EdgeKind, Work
 from gpu.driver.status import Status
 from gpu.errors import Code
-from gpu.pipeline.plan import Address, Block, Copy, Fill, Home, Launch, Node
+from gpu.pipeline.plan import Address, Block, Conditional, Copy, Fill, Home, Launch, Node, Product
 from gpu.runtime.binding import Binding, walk
 from gpu.runtime.capture import Graph, capture
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
 
-def _topology(block: Block) -> object:
-    return tuple((type(node.op), node.after) for node in block)
+def _topology(block: Block, graph: Graph) -> object:
+    """Equal for two graphs if an update can turn one into the other; None if none is tried."""
+    if any(isinstance(node.op, Conditional | Product) for node in block):
+        return None
+    return [(node.after, form) for node, form in zip(block, graph.forms, strict=True)]
 
 
 def _caption(node: Node) -> dict[str, str]:
@@ -25,6 +29,8 @@ def _caption(node: Node) -> dict[str, str]:
     match node.op:
         case Launch(kernel=kernel):
             return {"kernel": kernel}
+        case Product():
+            return {"kind": "kernel", "kernel": GEMM_CALL}
         case Copy(target, Address(Home.STAGING)):
             return {"kind": "memcpy", "tensor": target.name, "direction": "upload"}
         case Copy(Address(Home.STAGING), source):
@@ -36,13 +42,29 @@ def _caption(node: Node) -> dict[str, str]:
     return {}
 
 
+def _between(
+    ids: Mapping[int, int], edges: Mapping[tuple[int, int], EdgeKind]
+) -> Iterator[tuple[tuple[int, int], EdgeKind]]:
+    """The edges among the plan's nodes. One that leads into a product goes on to its last node."""
+    followers = defaultdict(list)
+    for first, then in edges:
+        followers[first].append(then)
+    for (first, then), kind in edges.items():
+        reached = [then] if first in ids else []
+        for node in reached:  # grows
+            if node in ids:
+                yield (ids[first], ids[node]), kind
+            else:
+                reached += followers[node]
+
+
 class Executable:
     def __init__(self, driver: Driver, graph: Graph, block: Block) -> None:
         """Takes `graph` over, also if this fails."""
         self._driver = driver
         self._graph = graph
         self._graph_lock = threading.Lock()  # One thread may describe while the other patches.
-        self._topology = _topology(block)
+        self._topology = _topology(block, graph)
         self.nodes: list[Node] = list(walk(block))
         with transaction() as self._undo:
             self._undo.callback(driver.destroy_graph, graph.handle)
@@ -60,7 +82,7 @@ class Executable:
     ) -> Executable:
         """Returns `spare` itself if an update can make it run `block`."""
         graph = capture(driver, block, binding)
-        if spare is None or graph.bodies or spare._topology != _topology(block):
+        if not (spare and spare._topology and spare._topology == _topology(block, graph)):
             return cls(driver, graph, block)
         with transaction() as undo, failing_as(Code.GraphInstantiate):
             undo.callback(driver.destroy_graph, graph.handle)
@@ -96,15 +118,21 @@ class Executable:
         owners = {graph.handle: None} | {
             body: ids[node] for node, bodies in graph.bodies.items() for body in bodies
         }
-        nodes, edges = [], []
+        nodes = []
+        edges: dict[tuple[int, int], EdgeKind] = {}
         with self._graph_lock, failing_as(Code.CudaDriver):
             for part, owner in owners.items():
                 for handle, kind in self._driver.nodes(part).items():
-                    planned = self.nodes[ids[handle]]
-                    node = {"id": ids[handle], "kind": kind, "step": planned.step}
-                    node |= _caption(planned)
-                    if owner is not None:
-                        node["parent"] = owner
-                    nodes.append(node)
-                edges += [[ids[first], ids[then]] for first, then in self._driver.edges(part)]
-        return {"nodes": sorted(nodes, key=lambda node: node["id"]), "edges": sorted(edges)}
+                    if handle in ids:
+                        planned = self.nodes[ids[handle]]
+                        node = {"id": ids[handle], "kind": kind, "step": planned.step}
+                        node |= _caption(planned)
+                        if owner is not None:
+                            node["parent"] = owner
+                        nodes.append(node)
+                edges.update(_between(ids, self._driver.edges(part)))
+        return {
+            "nodes": sorted(nodes, key=lambda node: node["id"]),
+            "edges": [list(edge) for edge in sorted(edges)],
+            "programmatic": [list(edge) for edge in sorted(edges) if edges[edge] == "programmatic"],
+        }

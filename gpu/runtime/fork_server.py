@@ -25,6 +25,7 @@ from gpu.process.child import die_with
 from gpu.runtime import worker
 from gpu.runtime.arena import Arena
 from gpu.runtime.messages import LIFE, Answer, Discover, WorkerSettings, frame
+from gpu.runtime.translate import out_of_resources
 
 
 class ForkServer:
@@ -87,6 +88,8 @@ class ForkServer:
             control.sendall(frame(Answer(failure)))
         except ConnectionError:
             pass
+        except (OSError, MemoryError) as error:
+            control.sendall(frame(Answer(out_of_resources(error))))
         except BaseException:
             traceback.print_exc()
         finally:

@@ -7,13 +7,14 @@ import struct
 from collections import defaultdict
 from time import perf_counter_ns
 
-from gpu.driver.interface import DriverError, Memset
+from gpu.driver.interface import GEMM_CALL, DriverError, Memset
 from gpu.errors import Code, Failure
-from gpu.pipeline.plan import Home, Launch, Layout, Values
-from gpu.runtime.binding import Binding, walk
+from gpu.pipeline.plan import WORKSPACE, Home, Launch, Layout, Product, Values
+from gpu.runtime.binding import WORKSPACE_AT, Binding, walk
 from gpu.runtime.executable import Executable
-from gpu.runtime.loaded_program import LoadedProgram
+from gpu.runtime.loaded_program import LoadedProgram, at_home
 from gpu.runtime.messages import STATELESS, Site, StateMove
+from gpu.runtime.products import one_at_a_time
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
@@ -32,18 +33,22 @@ class Lane:
         self.plan = loaded.program.plan(values, layout)
         self.site: Site | None = None
         """The kernel that is running, where that can be known."""
+        self.launch_ns = 0
+        """How long a launch of its graph took last time."""
         self._driver = driver = loaded.driver
         self._values = values
-        self._staging = memoryview(loaded.arena.memory)[staging : staging + layout.size]
+        context = loaded.context
+        self._staging = memoryview(context.arena.memory)[staging : staging + layout.size]
         self._scalars = self._staging[: struct.calcsize(loaded.program.scalar_format)]
+        self._host = context.arena.address + staging
+        multiplies = any(isinstance(node.op, Product) for node in walk(self.plan.nodes))
+        sizes = {**self.plan.tensors, WORKSPACE_AT.name: WORKSPACE * multiplies}
 
         with transaction() as self._undo:
-            addresses = loaded.addresses.copy()
-            for name, size in self.plan.tensors.items():
-                addresses[Home.LANE, name] = loaded.memory.allocate(name, size, self._undo)
-            self._host = host = loaded.arena.address + staging
-            addresses[Home.STAGING, ""] = loaded.memory.pin("staging", host, layout.size)
-            self._undo.callback(loaded.memory.unpin, host)
+            tensors = context.memory.allocate(loaded.heap, sizes, self._undo)
+            addresses = loaded.addresses | at_home(Home.LANE, tensors)
+            addresses[Home.STAGING, ""] = context.pins.pin("staging", staging, layout.size)
+            self._undo.callback(context.pins.unpin, staging)
             with failing_as(Code.StreamCreate):
                 self.stream = driver.create_stream()
             self._undo.callback(driver.destroy_stream, self.stream)
@@ -54,6 +59,10 @@ class Lane:
                 if isinstance(node.op, Launch):
                     loaded.allow_shared(node.op)
                     sites.add(Site(node.step, node.op.kernel))
+                elif isinstance(node.op, Product):
+                    with failing_as(Code.GraphCapture, step=node.step):
+                        context.prepare(self._binding.gemm(node.op))
+                    sites.add(Site(node.step, GEMM_CALL))
             self.only_kernel = sites.pop() if len(sites) == 1 else None
 
     def close(self) -> None:
@@ -97,6 +106,8 @@ class GraphLane(Lane):
         """Reuses `spare` if it can. `executable` outlives the lane: the caller closes it."""
         super().__init__(loaded, values, layout, staging)
         self.started = 0
+        self.launches = 1
+        """How many the replay that was started last has."""
         self._launches = 0
         self._move = STATELESS
         program = loaded.program
@@ -108,7 +119,8 @@ class GraphLane(Lane):
 
         with transaction() as undo:
             undo.callback(self.close)
-            self.executable = Executable.build(self._driver, self.plan.nodes, self._binding, spare)
+            block = one_at_a_time(self.plan.nodes) if program.multiplies else self.plan.nodes
+            self.executable = Executable.build(self._driver, block, self._binding, spare)
             if self.executable is not spare:
                 undo.callback(self.executable.close)
             with failing_as(Code.GraphInstantiate):
@@ -116,7 +128,7 @@ class GraphLane(Lane):
 
     def start(self, launches: int, move: StateMove) -> None:
         self.started = perf_counter_ns()
-        self._launches = launches
+        self.launches = self._launches = launches
         self._move = move
         try:
             if self._scalars != self._patched:

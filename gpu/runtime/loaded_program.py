@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from gpu.driver.interface import Driver, DriverError, Memcpy
+from functools import partial
+
+from gpu.driver.interface import DriverError, Memcpy
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Home, Launch
 from gpu.pipeline.program import Program
-from gpu.runtime.arena import Arena
-from gpu.runtime.copy_kernels import CopyKernels
-from gpu.runtime.memory import DeviceMemory
+from gpu.runtime.context import Context
+from gpu.runtime.heap import GuardedHeap
 from gpu.runtime.messages import NOWHERE, StateMove
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
@@ -16,21 +17,17 @@ from gpu.runtime.undo import transaction
 Addresses = dict[tuple[Home, str], int]
 
 
+def at_home(home: Home, addresses: dict[str, int]) -> Addresses:
+    return {(home, name): address for name, address in addresses.items()}
+
+
 class LoadedProgram:
-    def __init__(
-        self,
-        program: Program,
-        driver: Driver,
-        memory: DeviceMemory,
-        arena: Arena,
-        copy_kernels: CopyKernels,
-    ) -> None:
+    def __init__(self, program: Program, context: Context) -> None:
         self.program = program
-        self.driver = driver
-        self.memory = memory
-        self.arena = arena
-        self.copy_kernels = copy_kernels
-        self.addresses: Addresses = {}
+        self.context = context
+        self.driver = context.driver
+        self.heap = GuardedHeap(context.driver)
+        """All that its kernels may write is here, but for module variables."""
         self.stamp = 0
         """That of the state which the device holds; 0 while it is undefined."""
         self._modules: list[int] = []
@@ -38,32 +35,56 @@ class LoadedProgram:
         self._shared_allowed: dict[int, int] = {}
 
         with transaction() as self._undo:
-            for name, region in program.state.items():
-                self.addresses[Home.STATE, name] = memory.allocate(name, region.size, self._undo)
-            for name, contents in program.constants.items():
-                self.addresses[Home.CONSTANT, name] = memory.constant(name, contents, self._undo)
+            sizes = {name: region.size for name, region in program.state.items()}
+            state = context.memory.allocate(self.heap, sizes, self._undo)
+            constants = context.constants.load(program.constants, self.heap, self._undo)
+            self.addresses = at_home(Home.STATE, state) | at_home(Home.CONSTANT, constants)
+            # Last, what needs a quiet device: long replays are held back from here to the end.
+            self._provide_stack()
             with failing_as(Code.ModuleLoad):
                 self._load_modules()
                 self._remember_variables()
+                if program.multiplies:
+                    context.load_cublas()
 
     def close(self) -> None:
         self._undo.close()
 
+    def _provide_stack(self) -> None:
+        needs = [
+            (kernel.local + self.program.stack * kernel.recursive, name)
+            for binary in self.program.modules
+            for name, kernel in binary.kernels.items()
+        ]
+        if needs:
+            size, name = max(needs)
+            self.context.memory.provide_stack(name, size, self._undo)
+
     def _load_modules(self) -> None:
+        driver, context = self.driver, self.context
         for index, binary in enumerate(self.program.modules):
-            module = self.driver.load_module(binary.cubin, binary.ptx)
-            self._undo.callback(self.driver.unload_module, module)
+            context.wait_until_quiet()
+            module = driver.load_module(binary.cubin, binary.ptx)
+            size = len(binary.cubin) + sum(each.size for each in binary.variables.values())
+            self._undo.callback(context.backlog.add, partial(driver.unload_module, module), size)
             self._modules.append(module)
             for kernel in binary.kernels.values():
-                self._functions[index, kernel.symbol] = self.driver.function(module, kernel.symbol)
+                context.wait_until_quiet()
+                self._functions[index, kernel.symbol] = driver.function(module, kernel.symbol)
 
     def _remember_variables(self) -> None:
-        for name, (module, symbol, size) in self.program.variables.items():
-            variable = self.driver.variable(self._modules[module], symbol)
-            initial = self.memory.allocate(name, size, self._undo)
-            self.memory.copy(Memcpy(initial, variable, size))
-            self.addresses[Home.VARIABLE, name] = variable
-            self.addresses[Home.INITIAL, name] = initial
+        variables = self.program.variables
+        addresses = {
+            name: self.driver.variable(self._modules[module], symbol)
+            for name, (module, symbol, _) in variables.items()
+        }
+        sizes = {name: variable.size for name, variable in variables.items()}
+
+        def fill(name: str, initial: int) -> None:
+            self.context.copy(Memcpy(initial, addresses[name], sizes[name]))
+
+        initial = self.context.memory.allocate(self.heap, sizes, self._undo, fill)
+        self.addresses |= at_home(Home.VARIABLE, addresses) | at_home(Home.INITIAL, initial)
 
     def function(self, launch: Launch) -> int:
         return self._functions[launch.module, launch.symbol]
@@ -91,17 +112,16 @@ class LoadedProgram:
 
     def save_state(self, stamp: int, slot: int) -> None:
         self._require(stamp)
-        self._copy_state(self.memory.stream, slot, to_device=False)
+        self._copy_state(self.context.stream, slot, to_device=False)
         with failing_as(Code.DeviceToHost):
-            self.driver.synchronize(self.memory.stream)
+            self.driver.synchronize(self.context.stream)
 
     def _require(self, stamp: int) -> None:
         if self.stamp != stamp:
             raise Failure(Code.StateLost, "it has no checkpoint, and its worker has restarted")
 
     def _copy_state(self, stream: int, slot: int, *, to_device: bool) -> None:
-        start = self.arena.address + slot
-        self.memory.pin("state", start, self.program.state_size)
+        start = self.context.pins.pin("state", slot, self.program.state_size)
         for name, (_, _, offset, size) in self.program.state.items():
             ends = self.addresses[Home.STATE, name], start + offset
             target, source = ends if to_device else reversed(ends)

@@ -1,154 +1,151 @@
-"""A context's device memory: a budget, a name for each allocation, and first values."""
+"""A context's device memory: one budget for tensors and stacks, and a name for each tensor."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TypeVar
 
-import numpy as np
-
-from gpu.driver.interface import Driver, DriverError, Memcpy
+from gpu.driver.interface import ALIGNMENT, DEFAULT_STACK, PAGE, Driver, DriverError
 from gpu.driver.status import Status
 from gpu.errors import Code, Failure, in_bytes
-from gpu.pipeline.plan import Contents, Extent, Repeated
-from gpu.runtime.arena import whole_pages
+from gpu.runtime.backlog import Backlog
+from gpu.runtime.contents import chunks as chunks
+from gpu.runtime.heap import GuardedHeap, round_up
 from gpu.runtime.translate import failing_as, translate
 
-_CHUNK = 8 << 20
-
-
-class Allocation(NamedTuple):
-    field: str
-    size: int
-
-
-def chunks(contents: Contents) -> Iterator[bytes]:
-    """In pieces, so that a large tensor never stands whole in host memory."""
-    if isinstance(contents, bytes):
-        yield contents
-    elif isinstance(contents, Repeated):
-        element, size = contents
-        for start in range(0, size, _CHUNK):
-            yield element * (min(_CHUNK, size - start) // len(element))
-    else:
-        for extent in contents:
-            yield from _read(extent)
-
-
-def size_of(contents: Contents) -> int:
-    if isinstance(contents, bytes):
-        return len(contents)
-    if isinstance(contents, Repeated):
-        return contents.size
-    return sum(extent.size for extent in contents)
-
-
-def _read(extent: Extent) -> Iterator[bytes]:
-    try:
-        with extent.path.open("rb") as file:
-            file.seek(extent.offset)
-            for start in range(0, extent.size, _CHUNK):
-                wanted = min(_CHUNK, extent.size - start)
-                chunk = file.read(wanted)
-                if len(chunk) < wanted:
-                    raise Failure(Code.Io, f"blob {extent.path.name} has been cut short")
-                yield chunk
-    except OSError as error:
-        raise Failure(Code.Io, f"cannot read blob {extent.path.name}: {error.strerror}") from error
+T = TypeVar("T")
 
 
 class DeviceMemory:
     """Each method that takes `undo` registers there how to give the memory back."""
 
-    def __init__(self, driver: Driver, limit: int | None) -> None:
+    def __init__(self, driver: Driver, backlog: Backlog, limit: int | None) -> None:
         self._driver = driver
+        self._backlog = backlog
         with failing_as(Code.DeviceInit):
             free = driver.free_memory()
-            self.stream = driver.create_stream()
         # Execs, modules and the other workers on this device need memory too.
         self.limit = min(limit or free, free - free // 16)
-        self.used = 0
-        self.allocations: dict[int, Allocation] = {}
-        self._pinned: dict[int, int] = {}
-        self._blob_tensors: dict[Contents, int] = {}
-        self._users: Counter[Contents] = Counter()
+        self.names: dict[int, str] = {}
+        """Each tensor's, by its address."""
+        self._tensor_bytes = 0
+        self._stacks_needed: Counter[int] = Counter([DEFAULT_STACK])
+        self._stack = DEFAULT_STACK
 
-    def allocate(self, field: str, size: int, undo: ExitStack) -> int:
-        """An empty tensor is a null pointer."""
-        address = self._allocate(field, size)
-        undo.callback(self._free, address)
-        return address
+    @property
+    def used(self) -> int:
+        return self._tensor_bytes + self._cost_of_stack(max(self._stacks_needed))
 
-    def constant(self, field: str, contents: Contents, undo: ExitStack) -> int:
-        """A tensor that holds `contents`. All users of the same bytes of a blob get one copy."""
-        if isinstance(contents, bytes | Repeated):
-            address = self.allocate(field, size_of(contents), undo)
-            self._fill(field, address, contents)
-            return address
-        is_new = contents not in self._blob_tensors
-        if is_new:
-            self._blob_tensors[contents] = self._allocate(field, size_of(contents))
-        self._users[contents] += 1
-        undo.callback(self._release, contents)
-        if is_new:
-            self._fill(field, self._blob_tensors[contents], contents)
-        return self._blob_tensors[contents]
+    def allocate(
+        self,
+        heap: GuardedHeap,
+        sizes: Mapping[str, int],
+        undo: ExitStack,
+        fill: Callable[[str, int], None] | None = None,
+    ) -> dict[str, int]:
+        """The addresses of tensors that share one block. An empty tensor is a null pointer.
 
-    def pin(self, field: str, address: int, size: int) -> int:
-        """Host memory, from a page's start and maybe pinned already. Returns its device address."""
-        if address not in self._pinned:
-            with failing_as(Code.MemoryAllocation, field=field):
-                self._pinned[address] = self._driver.pin(address, whole_pages(size))
-        return self._pinned[address]
-
-    def unpin(self, address: int) -> None:
-        if self._pinned.pop(address, None):
-            self._driver.unpin(address)
-
-    def copy(self, work: Memcpy) -> None:
-        """Returns when it is done."""
-        self._driver.enqueue(self.stream, work)
-        self._driver.synchronize(self.stream)
-
-    def _fill(self, field: str, address: int, contents: Contents) -> None:
-        with failing_as(Code.HostToDevice, field=field):
-            for chunk in filter(None, chunks(contents)):
-                self.copy(Memcpy(address, np.frombuffer(chunk, np.uint8).ctypes.data, len(chunk)))
-                address += len(chunk)
-
-    def _allocate(self, field: str, size: int) -> int:
-        if not size:
-            return 0
-        if self.used + size > self.limit:
-            refusal = DriverError(Status.OUT_OF_MEMORY, "cuMemAlloc")
-            raise self._exhausted(refusal, field, size, self.limit - self.used)
-        try:
-            address = self._driver.alloc(size)
-        except DriverError as error:
-            if error.status != Status.OUT_OF_MEMORY:
-                raise translate(error, Code.MemoryAllocation, field=field) from error
-            available = min(self.limit - self.used, self._driver.free_memory())
-            raise self._exhausted(error, field, size, available) from error
-        self.allocations[address] = Allocation(field, size)
-        self.used += size
-        return address
-
-    @staticmethod
-    def _exhausted(error: DriverError, field: str, size: int, available: int) -> Failure:
-        error.detail = f"'{field}' needs {in_bytes(size)}; {in_bytes(available)} is free"
-        return translate(
-            error, Code.MemoryAllocation, field=field, requested=size, available=available
+        With `fill`, which gets each name and address, they are read-only afterwards.
+        """
+        addresses = dict.fromkeys(sizes, 0)
+        sizes = {name: size for name, size in sizes.items() if size}
+        if not sizes:
+            return addresses
+        total = self._admit(sizes)
+        extent = sum(round_up(size, ALIGNMENT) for size in sizes.values())
+        largest = max(sizes, key=sizes.__getitem__)
+        start = place = self._insist(
+            lambda: heap.allocate(extent, alone=bool(fill)), f"'{largest}'", total, field=largest
         )
+        undo.callback(heap.free, start, extent)
+        self._tensor_bytes += total
+        undo.callback(self._uncount, total)
+        for name, size in sizes.items():
+            with failing_as(Code.MemoryAllocation, field=name):
+                address = addresses[name] = self._driver.carve(place, size)
+            self.names[address] = name
+            undo.callback(self._discard, address)
+            place += round_up(size, ALIGNMENT)
+            if fill:
+                fill(name, address)
+        if fill:
+            with failing_as(Code.MemoryAllocation, field=largest):
+                self._driver.protect(start, round_up(extent, PAGE))
+        return addresses
 
-    def _release(self, contents: Contents) -> None:
-        self._users[contents] -= 1
-        if not self._users[contents]:
-            del self._users[contents]
-            self._free(self._blob_tensors.pop(contents))
+    def provide_stack(self, kernel: str, size: int, undo: ExitStack) -> None:
+        """The device keeps the largest stack of any kernel for every thread that it can hold."""
+        growth = self._cost_of_stack(size) - self._cost_of_stack(max(self._stacks_needed))
+        threads = self._driver.info.resident_threads
+        what = f"{kernel}, with {in_bytes(size)} of local memory for each of {threads:,} threads,"
+        try:
+            if growth > self.limit - self.used:
+                refusal = DriverError(Status.OUT_OF_MEMORY, "cuCtxSetLimit")
+                raise _exhausted(refusal, what, growth, self.limit - self.used)
+            self._stacks_needed[size] += 1
+            undo.callback(self._release_stack, size)
+            if size > self._stack:
+                self._insist(self._grow_stack, what, growth)
+        except Failure as failure:
+            if failure.code is Code.OutOfMemory:
+                failure.hint = "Use smaller local arrays or a smaller `stack`, or keep the data in a buffer."
+            raise
 
-    def _free(self, address: int) -> None:
-        if address:
-            self.used -= self.allocations.pop(address).size
-            self._driver.free(address)
+    def _grow_stack(self) -> None:
+        self._backlog.wait_until_quiet()
+        self._fit_stack()
+
+    def _release_stack(self, size: int) -> None:
+        self._stacks_needed -= Counter([size])
+        if max(self._stacks_needed) < self._stack:
+            self._backlog.add(self._shrink_stack)
+
+    def _shrink_stack(self) -> None:
+        if max(self._stacks_needed) < self._stack:
+            self._fit_stack()
+
+    def _fit_stack(self) -> None:
+        self._driver.set_stack(size := max(self._stacks_needed))
+        self._stack = size
+
+    def _cost_of_stack(self, size: int) -> int:
+        return (size - DEFAULT_STACK) * self._driver.info.resident_threads
+
+    def _admit(self, sizes: Mapping[str, int]) -> int:
+        """Their total, if the budget has room for it."""
+        total, available = 0, self.limit - self.used
+        for name, size in sizes.items():
+            if size > available - total:
+                refusal = DriverError(Status.OUT_OF_MEMORY, "cuMemCreate")
+                raise _exhausted(refusal, f"'{name}'", size, available - total, field=name)
+            total += size
+        return total
+
+    def _insist(self, take: Callable[[], T], what: str, size: int, **members: str) -> T:
+        """If the device lacks the memory, tries again once the backlog has freed what it holds."""
+        while True:
+            try:
+                return take()
+            except DriverError as error:
+                if error.status != Status.OUT_OF_MEMORY:
+                    raise translate(error, Code.MemoryAllocation, faulted=None, **members) from error
+                if not self._backlog:
+                    available = min(self.limit - self.used, self._driver.free_memory())
+                    raise _exhausted(error, what, size, available, **members) from error
+            self._backlog.clear()
+
+    def _uncount(self, size: int) -> None:
+        self._tensor_bytes -= size
+
+    def _discard(self, address: int) -> None:
+        del self.names[address]
+        self._driver.discard(address)
+
+
+def _exhausted(error: DriverError, what: str, size: int, available: int, **members: str) -> Failure:
+    error.detail = f"{what} needs {in_bytes(size)}; {in_bytes(available)} is free"
+    return translate(
+        error, Code.MemoryAllocation, faulted=None, requested=size, available=available, **members
+    )

@@ -67,7 +67,7 @@ class WorkerSettings:
     checking: bool
 
 
-# Commands, which a worker answers in order
+# Commands, which a worker starts in order. One that waits for a quiet device is answered later.
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,8 @@ class Answer:
     value: Any
     memory_used: int = 0
     memory_limit: int = 0
+    command: int = 0
+    """Which it answers, counting a worker's commands from 1."""
 
 
 @dataclass(frozen=True)

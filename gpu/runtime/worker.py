@@ -1,46 +1,27 @@
-"""A worker process: one context, one thread that replays and one that builds."""
+"""A worker process: one context, and the thread that replays on it."""
 
 from __future__ import annotations
 
 import os
-import pickle
 import select
 import socket
-import threading
-import time
-import traceback
-from collections.abc import Callable
-from queue import SimpleQueue
 from time import perf_counter_ns
-from typing import NoReturn
 
 from gpu.devices import open_device
 from gpu.driver.faults import FaultyDriver
-from gpu.driver.interface import Driver, DriverError
+from gpu.driver.interface import DriverError
 from gpu.errors import Code, Failure
 from gpu.process.pauses import shorten_pauses
 from gpu.runtime.arena import Arena
+from gpu.runtime.builder import Builder
 from gpu.runtime.commands import CommandHandler
+from gpu.runtime.context import Context
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.eager import EagerLane
 from gpu.runtime.lane import GraphLane
-from gpu.runtime.messages import (
-    FINISHED,
-    LENGTH,
-    START,
-    STATELESS,
-    Answer,
-    Command,
-    Failed,
-    Locate,
-    Located,
-    Poisoned,
-    StateMove,
-    WorkerSettings,
-    frame,
-)
-from gpu.runtime.quiescer import Quiescer, QuiescingDriver
-from gpu.runtime.translate import failing_as, poisons_context, translate
+from gpu.runtime.messages import FINISHED, START, STATELESS, Failed, StateMove, WorkerSettings
+from gpu.runtime.quiescer import Quiescer, remaining
+from gpu.runtime.translate import failing_as, out_of_resources, poisons_context, translate
 
 _SPIN_NS = 200_000
 """How long to poll before sleeping. Waking a process costs more than a small replay."""
@@ -50,38 +31,25 @@ _LONGEST_NAP = 0.002
 def serve(
     settings: WorkerSettings, arena: Arena, control: socket.socket, records: socket.socket
 ) -> None:
-    """Runs until the server hangs up or kills us."""
+    """Runs until the server hangs up or kills us. Raises if it cannot start."""
     shorten_pauses()
     quiescer = Quiescer()
-    try:
-        with failing_as(Code.DeviceInit):
-            driver = open_device(
-                settings.device,
-                cache_dir=settings.cache_dir,
-                shuffle=settings.shake,
-                checking=settings.checking,
-            )
-            copy_kernels = CopyKernels(driver, driver.info.small_copy)
-            if settings.allow_faults:
-                driver = FaultyDriver(driver, arena.take_fault)
-            driver = QuiescingDriver(driver, quiescer)
-            driver.attach_thread()
-            handler = CommandHandler(driver, arena, copy_kernels, settings.memory_limit)
-    except Failure as failure:
-        control.sendall(frame(Answer(failure)))
-        return
-    _Worker(driver, handler, quiescer, control, records, settings.shake).run()
-
-
-def _vital(job: Callable[[], None]) -> NoReturn:
-    """The process ends with this thread."""
-    try:
-        job()
-    except ConnectionError:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
+    with failing_as(Code.DeviceInit):
+        driver = open_device(
+            settings.device,
+            cache_dir=settings.cache_dir,
+            shuffle=settings.shake,
+            checking=settings.checking,
+        )
+        copy_kernels = CopyKernels(driver, driver.info.small_copy)
+        attach = driver.attach_thread  # An injected fault is for a worker's start alone.
+        if settings.allow_faults:
+            driver = FaultyDriver(driver, arena.take_fault)
+        driver.attach_thread()
+        context = Context(driver, arena, copy_kernels, settings.memory_limit, quiescer.wait)
+    builder = Builder(CommandHandler(context), quiescer, control, attach)
+    builder.start()
+    _Replayer(builder, quiescer, records, settings.shake).run()
 
 
 def _poller(*sources: socket.socket | int) -> select.poll:
@@ -96,31 +64,21 @@ def _nap_after(waited_ns: int) -> float:
     return min(waited_ns / 16e9, _LONGEST_NAP)
 
 
-class _Worker:
+class _Replayer:
     def __init__(
-        self,
-        driver: Driver,
-        handler: CommandHandler,
-        quiescer: Quiescer,
-        control: socket.socket,
-        records: socket.socket,
-        shake: bool,
+        self, builder: Builder, quiescer: Quiescer, records: socket.socket, shake: bool
     ) -> None:
-        self._driver = driver
-        self._handler = handler
+        self._builder = builder
+        self._lanes = builder.handler.lanes
         self._quiescer = quiescer
-        self._control = control
         self._records = records
         self._shake = shake
-        self._commands: SimpleQueue[Command] = SimpleQueue()
-        self._sending = threading.Lock()
         self._running: dict[int, GraphLane] = {}
-        """Oldest first."""
+        self._held: list[tuple[int, int, int, StateMove]] = []
+        """Replays that wait for a quiet moment to pass, each after the time that it came."""
 
     def run(self) -> None:
-        for job in (self._listen, self._build):
-            threading.Thread(target=_vital, args=[job], name=job.__name__, daemon=True).start()
-        records, quiescer = self._records, self._quiescer
+        records, quiescer, running = self._records, self._quiescer, self._running
         arrivals, wakers = _poller(records), _poller(records, quiescer.wakeup)
         unread = b""
         last_active = whole = 0
@@ -131,47 +89,63 @@ class _Worker:
                     return
                 unread += received
                 whole = len(unread) - len(unread) % START.size
-                for lane, launches, *move in START.iter_unpack(unread[:whole]):
-                    self._start(lane, launches, StateMove(*move) if move[2] else STATELESS)
+                for lane, launches, *state in START.iter_unpack(unread[:whole]):
+                    move = StateMove(*state) if state[2] else STATELESS
+                    if quiescer.wanted:
+                        self._held.append((perf_counter_ns(), lane, launches, move))
+                    else:
+                        self._start(lane, launches, move)
                 unread = unread[whole:]
                 last_active = perf_counter_ns()
-            if self._running and (finished := self._poll()):
+            if running and (finished := self._poll()):
                 records.sendall(finished)
                 last_active = perf_counter_ns()
-            if quiescer.wanted:
-                oldest = next(iter(self._running.values()), None)
-                quiescer.offer(oldest.started if oldest else None, self._drain)
+            if (quiescer.wanted or self._held) and self._make_way():
+                last_active = perf_counter_ns()
             quiet = perf_counter_ns() - last_active
             # Records in batches mean a busy server, which has more use for the core than we do.
-            if quiet < _SPIN_NS and (self._running or whole <= START.size):
+            if quiet < _SPIN_NS and (running or whole <= START.size):
                 os.sched_yield()
-            elif self._running:
+            elif running or self._held:
                 select.select([records], [], [], _nap_after(quiet))
-            else:
-                wakers.poll()
+            elif quiescer.wakeup in dict(wakers.poll()):
+                quiescer.offer()
 
-    def _drain(self, patience: int) -> bool:
-        began = perf_counter_ns()
-        while self._running and (waited := perf_counter_ns() - began) < patience:
-            if finished := self._poll():
-                self._records.sendall(finished)
+    def _make_way(self) -> bool:
+        """Offers a quiet moment, and starts what need not wait for one. Says if there was any."""
+        if not self._running:
+            self._quiescer.offer()
+        now, held, self._held = perf_counter_ns(), self._held, []
+        busy_for = max(
+            (
+                remaining(lane.launch_ns * lane.launches, now - lane.started)
+                for lane in self._running.values()
+            ),
+            default=0,
+        )
+        for replay in held:
+            came, number, launches, move = replay
+            if self._quiescer.holds(self._lanes[number].launch_ns * launches, now - came, busy_for):
+                self._held.append(replay)
             else:
-                time.sleep(_nap_after(waited))
-        return not self._running
+                self._start(number, launches, move)
+        return len(self._held) < len(held)
 
     def _start(self, number: int, launches: int, move: StateMove) -> None:
-        lane = self._handler.lanes[number]
+        lane = self._lanes[number]
         try:
             if self._shake:
                 with failing_as(Code.GraphLaunch):
                     lane.shake()
             if isinstance(lane, EagerLane):
-                self._send(lane.run(number, launches, move))
+                self._builder.send(lane.run(number, launches, move))
             else:
                 lane.start(launches, move)
                 self._running[number] = lane
         except Failure as failure:
             self._fail(number, failure)
+        except (OSError, MemoryError) as error:
+            self._fail(number, out_of_resources(error))
 
     def _poll(self) -> bytes:
         """The records of the replays that have finished."""
@@ -180,7 +154,9 @@ class _Worker:
             try:
                 if not lane.poll():
                     continue
-                finished += FINISHED.pack(number, perf_counter_ns() - lane.started)
+                took = perf_counter_ns() - lane.started
+                finished += FINISHED.pack(number, took)
+                lane.launch_ns = took // lane.launches
             except Failure as failure:
                 self._records.sendall(finished)
                 finished = b""
@@ -191,55 +167,12 @@ class _Worker:
     def _fail(self, number: int, failure: Failure) -> None:
         """The server takes the lane back, so nothing may be left running on it."""
         if not poisons_context(failure):
+            lane = self._lanes[number]
             try:
-                self._driver.synchronize(self._handler.lanes[number].stream)
+                lane.loaded.driver.synchronize(lane.stream)
             except DriverError as error:
                 if poisons_context(later := translate(error, Code.GraphLaunch)):
                     failure = later
         if poisons_context(failure):
-            self._give_up(failure)
-        self._send(Failed(number, failure))
-
-    def _listen(self) -> None:
-        with self._control.makefile("rb") as messages:
-            while header := messages.read(LENGTH.size):
-                message = pickle.loads(messages.read(*LENGTH.unpack(header)))
-                if isinstance(message, Locate):
-                    self._send(Located(self._handler.lanes[message.lane].site))
-                else:
-                    self._commands.put(message)
-
-    def _build(self) -> None:
-        self._driver.attach_thread()
-        self._answer(None)
-        while True:
-            self._execute(self._commands.get())
-
-    def _execute(self, command: Command) -> None:
-        try:
-            outcome = self._handler.execute(command)
-        except Failure as failure:
-            if poisons_context(failure):
-                self._give_up(failure)
-            outcome = failure
-        except Exception as error:
-            traceback.print_exc()
-            outcome = Failure(Code.Internal, f"the worker raised {error!r}")
-        self._quiescer.end()
-        self._answer(outcome)
-
-    def _answer(self, value: object) -> None:
-        memory = self._handler.memory
-        self._send(Answer(value, memory.used, memory.limit))
-
-    def _give_up(self, failure: Failure) -> NoReturn:
-        misused = self._handler.memory.allocations.get(failure.members.pop("allocation", None))
-        if misused:
-            failure.members["field"] = misused.field
-            failure.detail = failure.detail.replace("of the tensor", f"of '{misused.field}'")
-        self._send(Poisoned(failure))
-        os._exit(1)
-
-    def _send(self, message: object) -> None:
-        with self._sending:
-            self._control.sendall(frame(message))
+            self._builder.give_up(failure)
+        self._builder.send(Failed(number, failure))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from gpu.driver.calls import enqueue_call
-from gpu.driver.interface import DeviceInfo, DriverError, Finding, NodeKind, Work
+from gpu.driver.interface import DeviceInfo, DriverError, EdgeKind, Finding, Gemm, NodeKind, Work
 from gpu.driver.status import Status
 from gpu.software import module
 from gpu.software.command_buffer import CommandBuffer
@@ -78,8 +78,8 @@ class SoftwareDevice:
         self._executor = Executor()
         self._state = self._executor.state
         self.resources = Resources(info, self._executor, cache_dir, checking)
-        self._graphs = Graphs(self.resources.memory, self._executor)
-        self._captures = Captures(self._graphs, self._executor)
+        self.graphs = Graphs(self.resources.memory, self._executor)
+        self._captures = Captures(self.graphs, self._executor)
         self._streams: Handles[Stream] = Handles("stream")
         self._events: Handles[Event] = Handles("event")
         self._execs: Handles[Executable] = Handles("exec", Status.INVALID_VALUE)
@@ -93,15 +93,39 @@ class SoftwareDevice:
 
     @_call("cuMemGetInfo")
     def free_memory(self) -> int:
-        return self.info.memory - self.resources.memory.used
+        return self.resources.memory.capacity - self.resources.memory.used
 
-    @_call("cuMemAlloc", unsafe=True)
-    def alloc(self, size: int) -> int:
-        return self.resources.alloc(size)
+    @_call("cuMemAddressReserve")
+    def reserve(self, size: int) -> int:
+        return self.resources.ranges.reserve(size)
 
-    @_call("cuMemFree", unsafe=True)
-    def free(self, address: int) -> None:
-        self.resources.free(address)
+    @_call("cuMemAddressFree")
+    def unreserve(self, address: int, size: int) -> None:
+        self.resources.ranges.unreserve(address, size)
+
+    @_call("cuMemCreate", unsafe=True)
+    def map(self, address: int, size: int) -> None:
+        self.resources.map(address, size)
+
+    @_call("cuMemUnmap", unsafe=True)
+    def unmap(self, address: int, size: int) -> None:
+        self.resources.unmap(address, size)
+
+    @_call("cuMemSetAccess", unsafe=True)
+    def protect(self, address: int, size: int) -> None:
+        self.resources.ranges.protect(address, size)
+
+    @_call("cuMemCreate")
+    def carve(self, address: int, size: int) -> int:
+        return self.resources.carve(address, size)
+
+    @_call("cuMemUnmap")
+    def discard(self, tensor: int) -> None:
+        self.resources.discard(tensor)
+
+    @_call("cuCtxSetLimit", unsafe=True)
+    def set_stack(self, size: int) -> None:
+        self.resources.set_stack(size)
 
     @_call("cuMemHostRegister", unsafe=True)
     def pin(self, address: int, size: int) -> int:
@@ -115,7 +139,7 @@ class SoftwareDevice:
 
     @_call("cuModuleLoadDataEx")
     def load_module(self, cubin: bytes, ptx: str) -> int:
-        return self.resources.load(ptx)
+        return self.resources.load(cubin, ptx)
 
     @_call("cuModuleUnload", unsafe=True)
     def unload_module(self, module: int) -> None:
@@ -128,6 +152,10 @@ class SoftwareDevice:
     @_call("cuFuncSetAttribute")
     def allow_shared(self, function: int, size: int) -> None:
         self.resources.allow_shared(function, size)
+
+    @_call("cublasCreate", unsafe=True)
+    def load_cublas(self) -> None:
+        self.resources.load_cublas()
 
     @_call("cuModuleGetGlobal", unsafe=True)
     def variable(self, module: int, name: str) -> int:
@@ -146,16 +174,16 @@ class SoftwareDevice:
         self._executor.poll(destroyed.queue)  # Its work still gets done.
 
     @_call(enqueue_call)
-    def enqueue(self, stream: int, work: Work) -> None:
+    def enqueue(self, stream: int, work: Work | Gemm) -> None:
         target = self._streams[stream]
         if target.capture:
-            self._captures.add(target, lambda: self.resources.node_op(work))
+            self._captures.add(target, lambda: self.resources.node_ops(work))
             return
-        op = self.resources.op(work)
-        self._executor.push(target.queue, CommandBuffer(op.code, op.cost))
-        if op.is_pageable:  # As on a GPU, the caller may reuse such memory once this returns.
-            self._executor.wait(target.queue)
-            self._check_context()
+        for op in self.resources.ops(work):
+            self._executor.push(target.queue, CommandBuffer(op.code, op.cost))
+            if op.is_pageable:  # As on a GPU, the caller may reuse such memory once this returns.
+                self._executor.wait(target.queue)
+                self._check_context()
 
     def is_idle(self, stream: int) -> bool:
         # This and `launch` are a replay's whole path, so they spell `_call` out.
@@ -196,15 +224,15 @@ class SoftwareDevice:
 
     @_call("cuGraphCreate")
     def create_graph(self) -> int:
-        return self._graphs.create().handle
+        return self.graphs.create().handle
 
     @_call("cuGraphDestroy")
     def destroy_graph(self, graph: int) -> None:
-        self._graphs.destroy(self._graphs.whole(graph))
+        self.graphs.destroy(self.graphs.whole(graph))
 
     @_call("cuStreamBeginCaptureToGraph")
     def begin_capture(self, stream: int, graph: int) -> None:
-        self._captures.begin(self._streams[stream], self._graphs.graphs[graph])
+        self._captures.begin(self._streams[stream], self.graphs.graphs[graph])
 
     @_call("cuStreamEndCapture")
     def end_capture(self, stream: int) -> None:
@@ -220,41 +248,45 @@ class SoftwareDevice:
 
     @_call(_by_kind("cuGraphAdd{}Node"))
     def add_node(self, graph: int, after: Sequence[int], work: Work) -> int:
-        target = self._graphs.graphs[graph]
-        positions = self._graphs.positions(target, after)
-        return self._graphs.add(target, positions, self.resources.node_op(work)).handle
+        op = self.resources.node_op(work)
+        return self.graphs.add_work(self.graphs.graphs[graph], after, op).handle
+
+    @_call("cuGraphAddChildGraphNode")
+    def add_child(self, graph: int, after: Sequence[int], child: int) -> int:
+        graphs = self.graphs
+        return graphs.add_child(graphs.graphs[graph], after, graphs.whole(child)).handle
 
     @_call(_by_kind("cuGraph{}NodeSetParams"))
     def set_node(self, node: int, work: Work) -> None:
-        self._graphs.edit(self._graphs.nodes[node], self.resources.node_op(work))
+        edited = self.graphs.nodes[node]
+        self.graphs.edit(edited, self.resources.node_op(work, edited.work))
 
     @_call("cuGraphConditionalHandleCreate")
     def create_condition(self, graph: int) -> int:
-        return self._graphs.create_condition(self._graphs.graphs[graph])
+        return self.graphs.create_condition(self.graphs.graphs[graph])
 
     @_call("cuGraphAddNode")
     def add_conditional(
         self, graph: int, after: Sequence[int], condition: int, *, loop: bool, bodies: int
     ) -> tuple[int, list[int]]:
-        target = self._graphs.graphs[graph]
-        positions = self._graphs.positions(target, after)
-        node, owned = self._graphs.add_conditional(target, positions, condition, loop, bodies)
+        target = self.graphs.graphs[graph]
+        positions = self.graphs.positions(target, after)
+        node, owned = self.graphs.add_conditional(target, positions, condition, loop, bodies)
         return node.handle, [body.handle for body in owned]
 
     @_call("cuGraphGetNodes")
     def nodes(self, graph: int) -> dict[int, NodeKind]:
-        return {node.handle: node.kind for node in self._graphs.graphs[graph].nodes}
+        return {node.handle: node.kind for node in self.graphs.graphs[graph].nodes}
 
     @_call("cuGraphGetEdges")
-    def edges(self, graph: int) -> list[tuple[int, int]]:
-        nodes = self._graphs.graphs[graph].nodes
-        return [(nodes[earlier].handle, node.handle) for node in nodes for earlier in node.after]
+    def edges(self, graph: int) -> dict[tuple[int, int], EdgeKind]:
+        return self.graphs.graphs[graph].edges()
 
     # Executable graphs
 
     @_call("cuGraphInstantiateWithParams")
     def instantiate(self, graph: int) -> int:
-        source = self._graphs.whole(graph)
+        source = self.graphs.whole(graph)
         return self._execs.add(Executable(source, self.resources, self._executor, self._rng))
 
     @_call("cuGraphExecDestroy")
@@ -280,11 +312,12 @@ class SoftwareDevice:
 
     @_call(_by_kind("cuGraphExec{}NodeSetParams"))
     def patch(self, executable: int, node: int, work: Work) -> None:
-        self._execs[executable].patch(self._graphs.nodes[node], self.resources.node_op(work))
+        patched = self.graphs.nodes[node]
+        self._execs[executable].patch(patched, self.resources.node_op(work, patched.work))
 
     @_call("cuGraphExecUpdate")
     def update(self, executable: int, graph: int) -> bool:
-        return self._execs[executable].update(self._graphs.whole(graph))
+        return self._execs[executable].update(self.graphs.whole(graph))
 
     # Diagnostics
 

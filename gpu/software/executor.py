@@ -120,7 +120,7 @@ class Executor:
         self._scratches: dict[int, Scratch] = {}
         self._own_scratch = self._new_scratch().address
         self._has_helpers = False
-        self._retired: list[Callable[[], None]] = []
+        self._retired: list[tuple[list[Job], Callable[[], None]]] = []
 
     def faulted_scratch(self) -> Scratch:
         """That of the first thread to fault, once `state.fault` is set."""
@@ -171,21 +171,29 @@ class Executor:
         with self._lock:
             for job in self._unfinished():
                 self._native.wait(self._device, job.address)
-            self._retired.append(action)
+            self._retired.append(([], action))
             self._release_retired()
 
     def retire(self, release: Callable[[], None]) -> None:
-        """Never waits: while work is running, `release` is left for a call that finds none."""
+        """Never waits: `release` is left for a call that finds the work now running done."""
         with self._lock:
-            self._retired.append(release)
-            if not self._unfinished():
-                self._release_retired()
+            self._retired.append((self._unfinished(), release))
+            self._release_retired()
+
+    def forget_local_memory(self) -> None:
+        """Only while nothing runs."""
+        for scratch in self._scratches.values():
+            scratch.forget_local_memory()
 
     def _release_retired(self) -> None:
+        if self.state.fault:  # Kernels may still run, and the report needs names.
+            return
         retired, self._retired = self._retired, []
-        if not self.state.fault:  # Kernels may still run, and the report needs names.
-            for release in retired:
+        for jobs, release in retired:
+            if all(self._native.is_done(job.address) for job in jobs):
                 release()
+            else:
+                self._retired.append((jobs, release))
 
     def _unfinished(self) -> list[Job]:
         return [job for queue in list(self._active) if (job := self._mark(queue))]

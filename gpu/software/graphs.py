@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gpu.driver.interface import Kernel, Memcpy, NodeKind
+from gpu.driver.interface import EdgeKind, Gemm, Kernel, Memcpy, NodeKind, Work
 from gpu.driver.status import Status
 from gpu.software.executor import Executor
 from gpu.software.handles import Handles, invalid
@@ -23,7 +23,7 @@ class Condition:
         self.has_node = False
         self._memory = memory
         self._executor = executor
-        self._address = memory.alloc(ctypes.sizeof(ctypes.c_uint32))
+        self._address = memory.alloc(ctypes.sizeof(ctypes.c_uint32), "cuGraphConditionalHandleCreate")
         self._holders = 1
         self.handle = self._address | CONDITION
         self.host = memory.host(self._address) or 0
@@ -52,14 +52,25 @@ class Node:
     """Positions in the graph, all before its own."""
     action: Op | Conditional
     handle: int = 0
+    is_child: bool = False
 
     @property
     def kind(self) -> NodeKind:
         if isinstance(self.action, Conditional):
             return "conditional"
-        if isinstance(self.action.work, Kernel):
+        if self.is_child:
+            return "child"
+        if isinstance(self.action.work, Kernel | Gemm):
             return "kernel"
         return "memcpy" if isinstance(self.action.work, Memcpy) else "memset"
+
+    @property
+    def work(self) -> Work | Gemm | None:
+        return self.action.work if isinstance(self.action, Op) else None
+
+    @property
+    def is_programmatic(self) -> bool:
+        return self.kind == "kernel" and isinstance(self.work, Kernel) and self.work.programmatic
 
 
 class Graph:
@@ -73,6 +84,15 @@ class Graph:
         self.edited: set[Node] = set()
         self.live_execs = 0
         self.capturing = False
+
+    def edges(self) -> dict[tuple[int, int], EdgeKind]:
+        return {
+            (earlier.handle, node.handle): "programmatic"
+            if node.is_programmatic and earlier.kind == "kernel"
+            else "ordinary"
+            for node in self.nodes
+            for earlier in map(self.nodes.__getitem__, node.after)
+        }
 
     def lineage(self) -> list[Graph]:
         """Itself, then each graph around it."""
@@ -131,8 +151,31 @@ class Graphs:
         graph.root.size += 1
         return node
 
+    def add_work(self, graph: Graph, handles: Sequence[int], op: Op) -> Node:
+        after = self.positions(graph, handles)
+        programmatic = isinstance(op.work, Kernel) and op.work.programmatic
+        if programmatic and any(graph.nodes[earlier].kind != "kernel" for earlier in after):
+            raise invalid("a programmatic edge joins two kernels")
+        return self.add(graph, after, op)
+
+    def add_child(self, graph: Graph, handles: Sequence[int], child: Graph) -> Node:
+        """The child becomes one op, which runs its nodes in the order that they were added."""
+        ops = [node.action for node in child.nodes if isinstance(node.action, Op)]
+        if not ops or len(ops) < len(child.nodes):
+            raise invalid("a child graph has nodes, and no conditional ones")
+        op = Op(
+            ops[-1].work,
+            b"".join(op.code for op in ops),
+            sum(op.cost for op in ops),
+            tuple(resource for op in ops for resource in op.uses),
+            tuple(op.form for op in ops),
+        )
+        node = self.add(graph, self.positions(graph, handles), op)
+        node.is_child = True
+        return node
+
     def edit(self, node: Node, op: Op) -> None:
-        if isinstance(node.action, Conditional) or type(node.action.work) is not type(op.work):
+        if node.is_child or type(node.work) is not type(op.work):
             raise invalid(f"the node is a {node.kind}")
         node.action = op
         node.graph.root.edited.add(node)

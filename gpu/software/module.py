@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import pickle
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpu.driver.interface import Dim3, DriverError, Finding
+from gpu.driver.interface import DEFAULT_STACK, Dim3, DriverError, Finding
 from gpu.driver.status import Status
 from gpu.software import jit, reports
 from gpu.software.memory import READ_ONLY, Memory, address_of, is_device, reserve
@@ -38,6 +39,10 @@ class Scratch:
     def __init__(self) -> None:
         self._pages = reserve(ctypes.sizeof(abi.Block))
         self.address = address_of(self._pages)
+
+    def forget_local_memory(self) -> None:
+        start = abi.Block.local.offset + -abi.Block.local.offset % mmap.PAGESIZE
+        self._pages.madvise(mmap.MADV_DONTNEED, start, abi.Block.local.size - mmap.PAGESIZE)
 
     def close(self) -> None:
         self._pages.close()
@@ -89,9 +94,15 @@ class Function:
         block: Dim3,
         shared: int,
         args: Sequence[bytes],
-        read_only: Sequence[int] = (),
+        read_only: Iterable[tuple[int, int]] = (),
+        *,
+        programmatic: bool = False,
+        cooperative: bool = False,
     ) -> bytes:
-        """The launch record, which may be copied anywhere."""
+        """The launch record, which may be copied anywhere.
+
+        `read_only` gives pointers by their argument and their offset in it.
+        """
         fits = (
             tuple(map(len, args)) == self.parameter_sizes
             and 0 < block[0] * block[1] * block[2] <= abi.MAX_THREADS
@@ -102,12 +113,15 @@ class Function:
             detail = f"the arguments, block or shared memory do not fit {self.name}"
             raise DriverError(Status.INVALID_VALUE, "cuLaunchKernel", detail)
         record = bytearray(abi.LAUNCH.size + self.program.parameter_size)
-        abi.LAUNCH.pack_into(record, 0, ctypes.addressof(self.program), *grid, *block, shared)
-        for index, (offset, size) in enumerate(self.image.parameters):
-            argument = args[index]
-            if index in read_only and is_device(address := int.from_bytes(argument, "little")):
-                argument = (address | READ_ONLY).to_bytes(size, "little")
-            record[abi.LAUNCH.size + offset : abi.LAUNCH.size + offset + size] = argument
+        program = ctypes.addressof(self.program)
+        abi.LAUNCH.pack_into(record, 0, program, *grid, *block, shared, programmatic, cooperative)
+        starts = [abi.LAUNCH.size + offset for offset, _ in self.image.parameters]
+        for start, argument in zip(starts, args, strict=True):
+            record[start : start + len(argument)] = argument
+        for index, offset in read_only:
+            if is_device(address := int.from_bytes(args[index][offset : offset + 8], "little")):
+                start = starts[index] + offset
+                record[start : start + 8] = (address | READ_ONLY).to_bytes(8, "little")
         return bytes(record)
 
 
@@ -132,6 +146,7 @@ class Module:
                     variables=ctypes.addressof(self._addresses),
                     print=loader.printer.address,
                     checking=loader.checking,
+                    stack=loader.stack,
                     optimizer=loader.optimizer.inbox,
                     patience=PATIENCE_NS if improvable and kernel.ir else 0,
                 )
@@ -164,6 +179,7 @@ class Loader:
         self.memory = memory
         self.cache_dir = cache_dir
         self.checking = checking
+        self.stack = DEFAULT_STACK
         self.printer = Printer(memory)
         self.functions: dict[int, Function] = {}
         """By the address of their `Program`."""
@@ -171,14 +187,21 @@ class Loader:
         self._unloading = threading.Lock()
         self.optimizer = Optimizer(self.optimize)
 
-    def load(self, ptx: str) -> Module:
+    def load(self, ptx: str, cubin: bytes = b"") -> Module:
+        paged = self.memory.paged
+
         def compile() -> bytes:
-            ir, image = lower(ptx, checking=self.checking)
+            ir, image = lower(ptx, cubin, checking=self.checking, paged=paged)
             small = ir.count("\n") < _OPTIMIZED_AT_ONCE
             return pickle.dumps((image, jit.compile_ir(ir, level=2 if small else 0), small))
 
-        key = f"{source_digest()} {self.checking} {ptx}"
+        key = f"{source_digest()} {self.checking} {paged} {zlib.crc32(cubin)} {ptx}"
         return Module(self, *pickle.loads(jit.cached(self.cache_dir, key, compile)))
+
+    def set_stack(self, size: int) -> None:
+        self.stack = size
+        for function in list(self.functions.values()):
+            function.program.stack = size
 
     def optimize(self, program: int) -> None:
         function = self.functions.get(program)
@@ -202,6 +225,11 @@ class Loader:
     def fault(self, scratch: Scratch, call: str) -> DriverError:
         """What stopped the kernel that last ran in `scratch`."""
         block = abi.Block.from_address(scratch.address)
+        if block.faulted_peer:
+            block = abi.Block.from_address(block.faulted_peer)
+        elif block.peers:
+            detail = "the software device cannot map memory for all blocks of a cooperative grid"
+            return DriverError(Status.LAUNCH_FAILED, call, detail)
         function = self.functions.get(ctypes.addressof(block.program.contents))
         if not function:
             return DriverError(Status.LAUNCH_FAILED, call, "a kernel faulted and was then unloaded")

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu.driver.interface import DriverError, Finding
 from gpu.driver.status import Status
-from gpu.software.memory import FIRST_SLOT, READ_ONLY, Memory, slot_of
+from gpu.software.memory import FIRST_SLOT, RANGES_SLOT, READ_ONLY, Memory, slot_of
 from gpu.software.native import abi, barriers, checker
 from gpu.software.printf import ThreadView
 from gpu.software.ptx.addressing import WINDOWS
@@ -79,7 +79,7 @@ def _bad_access(
         return "gave cudaGraphSetConditional a handle that is not one", source, 0
     verb, width = "wrote" if access.writes else "read", access.size
     slot = WINDOWS.get(access.space) or slot_of(address)
-    allocation = 0
+    allocation, protected = 0, False
     if access.space in WINDOWS or (access.space == "generic" and slot in _SPACES):
         window = block.windows[slot]
         start = access.start if access.space in WINDOWS else window.base | address & READ_ONLY
@@ -88,14 +88,16 @@ def _bad_access(
         name = f"'{_unmangled(access.variable or '')}'" if is_named else f"{_SPACES[slot]} memory"
     elif slot >= FIRST_SLOT and (extent := memory.extent(address)):
         allocation, size, name = extent.base, extent.size, _TENSOR
-        start = allocation | address & READ_ONLY
+        start, protected = allocation | address & READ_ONLY, not extent.writable
+    elif slot >= RANGES_SLOT:
+        return f"{verb} unmapped memory ({address:#x})", source, 0
     else:
         pointer = "a null pointer" if address < 1 << 20 else "a wild pointer"
         return f"{verb} through {pointer} ({address:#x})", source, 0
     offset = (address - start + 2**63) % 2**64 - 2**63
     if address % access.size:
         why = f"which is misaligned: not a multiple of {access.size}"
-    elif access.writes and start & READ_ONLY:
+    elif access.writes and (protected or start & READ_ONLY):
         why = "which it may only read"
     else:
         why = f"which has {size} bytes"

@@ -99,13 +99,14 @@ class Captures:
             if stream is capture.streams[0]:
                 self._close(capture)
 
-    def add(self, stream: Stream, check: Callable[[], Op]) -> None:
+    def add(self, stream: Stream, check: Callable[[], list[Op]]) -> None:
         graph = self._graph_of(stream)
         try:
-            op = check()
+            ops = check()
         except Refused as refused:
             raise self._capture_of(stream).spoil(refused.status, refused.detail) from None
-        stream.tail = (self._graphs.add(graph, stream.tail, op).position,)
+        for op in ops:
+            stream.tail = (self._graphs.add(graph, stream.tail, op).position,)
 
     def tail(self, stream: Stream) -> list[int]:
         nodes = self._graph_of(stream).nodes

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from gpu.compiler.binary import Source
-from gpu.driver.interface import DriverError, Kernel, Memcpy
+from gpu.driver.interface import ALIGNMENT, DriverError, Kernel, Memcpy
+from gpu.runtime.heap import GuardedHeap, round_up
 
 SIGNATURES = {
     "affine": "Qiii",
@@ -22,6 +23,16 @@ SIGNATURES = {
     "say": "i",
 }
 SOURCE = Source(Path(__file__).with_name("kernels.cu").read_text(), tuple(SIGNATURES))
+
+
+def allocate(driver, size, undo):
+    """A tensor in pages of its own, which `undo` frees."""
+    heap, extent = GuardedHeap(driver), round_up(size, ALIGNMENT)
+    start = heap.allocate(extent)
+    undo.callback(heap.free, start, extent)
+    tensor = driver.carve(start, size)
+    undo.callback(driver.discard, tensor)
+    return tensor
 
 
 @contextmanager
@@ -54,9 +65,12 @@ class Rig(ExitStack):
     def instantiate(self, graph):
         return self.own(self.driver.instantiate(graph), self.driver.destroy_exec)
 
+    def empty(self, size, undo=None):
+        return allocate(self.driver, size, undo or self)
+
     def ints(self, *values):
         array = np.array(values, np.int32).ravel()
-        address = self.own(self.driver.alloc(array.nbytes), self.driver.free)
+        address = self.empty(array.nbytes)
         self.run(Memcpy(address, array.ctypes.data, array.nbytes))
         return address
 

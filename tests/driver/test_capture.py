@@ -2,7 +2,7 @@
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -93,7 +93,7 @@ def test_an_empty_capture_gives_a_graph_that_runs(rig, driver):
     graph = rig.new_graph()
     driver.begin_capture(rig.stream, graph)
     driver.end_capture(rig.stream)
-    assert (driver.nodes(graph), driver.edges(graph)) == ({}, [])
+    assert (driver.nodes(graph), driver.edges(graph)) == ({}, {})
     rig.replay(rig.instantiate(graph))
 
 
@@ -112,12 +112,13 @@ def test_asking_after_a_capturing_stream_spoils_the_capture(rig, driver, call):
     "call", ["alloc", "free", "pin", "unpin", "unload", "sync another", "launch", "upload"]
 )
 def test_so_does_what_a_replay_would_not_repeat(rig, driver, module, call):
-    (host, _), y, other = rig.pinned(), rig.ints(0), rig.new_stream()
+    (host, _), other = rig.pinned(), rig.new_stream()
+    rig.empty(4, freeing := ExitStack())
     page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
     executable = rig.instantiate(rig.new_graph())
     calls = {
-        "alloc": lambda: driver.alloc(4),
-        "free": lambda: driver.free(y),
+        "alloc": lambda: rig.empty(4),
+        "free": freeing.close,
         "pin": lambda: driver.pin(page.ctypes.data, page.size),
         "unpin": lambda: driver.unpin(host.ctypes.data),
         "unload": lambda: driver.unload_module(module),
@@ -151,7 +152,7 @@ def test_another_thread_may_replay_and_allocate_meanwhile(rig, driver):
 
     def meanwhile():
         driver.attach_thread()
-        driver.free(driver.alloc(4))
+        rig.empty(4)
         driver.launch(executable, other)
         driver.synchronize(other)
         return driver.is_idle(other)

@@ -28,7 +28,7 @@ def test_a_stage_fails_once_and_in_its_own_call(rig, binary, armed, stage):
         "create": rig.new_graph,
         "instantiate": lambda: rig.instantiate(graph),
         "launch": lambda: driver.launch(executable, rig.stream),
-        "allocate": lambda: rig.own(driver.alloc(4), driver.free),
+        "allocate": lambda: rig.empty(4),
         "upload": lambda: driver.enqueue(rig.stream, Memcpy(x + 2, host.ctypes.data, 2)),
         "download": lambda: driver.enqueue(rig.stream, Memcpy(host.ctypes.data, x, 4)),
         "stream": rig.new_stream,

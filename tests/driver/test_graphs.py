@@ -1,5 +1,7 @@
 """Execs, patches, updates and conditional nodes, on any device."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from gpu.driver.interface import Memcpy, Memset
@@ -93,10 +95,10 @@ def test_a_destroyed_exec_finishes(rig, driver):
 
 
 def test_an_update_takes_another_graphs_parameters(rig, driver):
-    old, new = driver.alloc(4), rig.ints(0)
+    old, new = rig.empty(4, freeing := ExitStack()), rig.ints(0)
     graph, (_, node) = rig.chain(Memset(old, 1, 4, 1), rig.affine(old, 2, 0))
     executable = rig.instantiate(graph)
-    driver.free(old)
+    freeing.close()
     other, _ = rig.chain(Memset(new, 2, 4, 1), rig.affine(new, 3, 0), graph=driver.create_graph())
     assert driver.update(executable, other)
     driver.destroy_graph(other)

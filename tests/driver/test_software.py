@@ -4,11 +4,12 @@ import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
-from gpu.driver.interface import Memcpy, Memset
+from gpu.driver.interface import PAGE, Memcpy, Memset
 from gpu.driver.status import Status
 from gpu.software import executor
 from gpu.software.command_buffer import CORES
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.software
 
 
 def test_new_memory_is_not_cleared(rig, driver):
-    assert all(rig.read(rig.own(driver.alloc(64), driver.free), 16))
+    assert all(rig.read(rig.empty(64), 16))
 
 
 def test_a_launch_returns_before_its_work_is_done(rig, driver):
@@ -32,7 +33,7 @@ def test_a_launch_returns_before_its_work_is_done(rig, driver):
 
 def test_work_that_keeps_proving_slow_moves_off_the_polling_thread(rig, driver, monkeypatch):
     monkeypatch.setattr(executor, "_SLOW_SECONDS", -1)
-    (seen, mapped), large = rig.pinned(), rig.own(driver.alloc(1 << 22), driver.free)
+    (seen, mapped), large = rig.pinned(), rig.empty(1 << 22)
     graph, _ = rig.chain(Memset(large, 0, 1, 1 << 22), rig.affine(mapped, 1, 1))
     executable = rig.instantiate(graph)
     for _ in range(3):
@@ -76,7 +77,7 @@ def test_stale_handles_are_refused(driver):
         (driver.create_stream, driver.destroy_stream, Status.INVALID_HANDLE),
         (driver.create_event, driver.destroy_event, Status.INVALID_HANDLE),
         (driver.create_graph, driver.destroy_graph, Status.INVALID_VALUE),
-        (lambda: driver.alloc(4), driver.free, Status.INVALID_VALUE),
+        (lambda: driver.reserve(PAGE), lambda at: driver.unreserve(at, PAGE), Status.INVALID_VALUE),
     ):
         destroy(handle := create())
         with refused(status):
@@ -101,12 +102,13 @@ def test_conditionals_follow_their_rules(rig, driver):
 
 
 def test_a_graph_cannot_use_what_was_released(rig, driver, binary):
-    x, y, module = driver.alloc(4), rig.ints(0), driver.load_module(binary.cubin, binary.ptx)
+    x, y = rig.empty(4, freeing := ExitStack()), rig.ints(0)
+    module = driver.load_module(binary.cubin, binary.ptx)
     kernel = rig.affine(y, 1, 1)._replace(function=driver.function(module, "affine"))
     graph, (fill, launch) = rig.chain(Memset(x, 0, 4, 1), kernel)
     executable = rig.instantiate(graph)
     for release, node, repair in (
-        (lambda: driver.free(x), fill, Memset(y, 4, 4, 1)),
+        (freeing.close, fill, Memset(y, 4, 4, 1)),
         (lambda: driver.unload_module(module), launch, rig.affine(y, 1, 1)),
     ):
         release()
@@ -120,21 +122,10 @@ def test_a_graph_cannot_use_what_was_released(rig, driver, binary):
 
 def test_a_kernel_that_uses_freed_memory_faults(own_rig):
     rig = own_rig()
-    x = rig.ints(0)
-    executable = rig.instantiate(rig.chain(rig.affine(x, 1, 1))[0])
-    rig.driver.free(x)
+    with ExitStack() as freeing:
+        executable = rig.instantiate(rig.chain(rig.affine(rig.empty(4, freeing), 1, 1))[0])
     with refused(Status.ILLEGAL_ADDRESS):
         rig.replay(executable)
-
-
-def test_a_free_lets_queued_work_finish(rig, driver):
-    seen, mapped = rig.pinned()
-    before = driver.free_memory()
-    x = driver.alloc(1 << 20)
-    for work in Memset(x, 4, 4, 1), rig.affine(x, 2, 0), Memcpy(mapped, x, 4):
-        driver.enqueue(rig.stream, work)
-    driver.free(x)
-    assert (seen[0], driver.free_memory()) == (8, before)
 
 
 def test_a_fault_stops_what_follows_and_wakes_those_who_wait(own_rig):
@@ -202,7 +193,8 @@ def test_streams_keep_their_order_while_another_thread_frees(rig, driver):
     def churn():
         driver.attach_thread()
         for _ in range(1000):
-            driver.free(driver.alloc(64))
+            with ExitStack() as freeing:
+                rig.empty(64, freeing)
 
     with ThreadPoolExecutor(1) as thread:
         churning = thread.submit(churn)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gpu.driver.interface import Memcpy, Memset
+from gpu.driver.interface import DEFAULT_STACK, Memcpy, Memset
 from gpu.driver.status import Status
 from tests.driver.rig import refused
 from tests.harness import DEVICE, ROOT, eventually
@@ -51,10 +51,10 @@ def test_copies_and_kernels_reach_pinned_memory(rig):
 def test_bad_allocations_and_pins_are_refused(rig, driver):
     host, _ = rig.pinned()
     with refused(Status.OUT_OF_MEMORY) as caught:
-        driver.alloc(2 * driver.info.memory)
-    assert caught.value.call == "cuMemAlloc"
+        rig.empty(2 * driver.info.memory)
+    assert caught.value.call == "cuMemCreate"
     with refused(Status.INVALID_VALUE):
-        driver.alloc(0)
+        driver.reserve(0)
     with refused(Status.HOST_MEMORY_ALREADY_REGISTERED):
         driver.pin(host.ctypes.data, mmap.PAGESIZE)
     with refused(Status.HOST_MEMORY_NOT_REGISTERED):
@@ -129,12 +129,13 @@ def test_an_endless_kernel_holds_up_only_its_own_stream(rig, driver):
     assert seen[0] == 9
 
 
-@pytest.mark.parametrize("call", ["free", "unpin", "load", "unload"])
+@pytest.mark.parametrize("call", ["stack", "unpin", "load", "unload"])
 def test_some_calls_wait_for_kernels_that_they_have_nothing_to_do_with(rig, driver, binary, call):
     page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
     load = partial(driver.load_module, binary.cubin, binary.ptx)
-    if call == "free":
-        action = partial(driver.free, driver.alloc(4))
+    if call == "stack":
+        rig.callback(driver.set_stack, DEFAULT_STACK)
+        action = partial(driver.set_stack, 2 * DEFAULT_STACK)
     elif call == "unpin":
         driver.pin(page.ctypes.data, page.size)
         action = partial(driver.unpin, page.ctypes.data)
@@ -170,9 +171,9 @@ def test_a_destroyed_stream_finishes_its_work(rig, driver):
 def test_a_thread_must_attach(driver):
     with ThreadPoolExecutor(1) as thread:
         with refused(Status.INVALID_CONTEXT):
-            thread.submit(driver.alloc, 4).result()
+            thread.submit(driver.create_stream).result()
         thread.submit(driver.attach_thread).result()
-        driver.free(thread.submit(driver.alloc, 4).result())
+        driver.destroy_stream(thread.submit(driver.create_stream).result())
 
 
 def test_printed_text_is_bounded_and_a_fault_is_late_and_sticky(binary, cache_dir, tmp_path):
@@ -196,7 +197,7 @@ def test_printed_text_is_bounded_and_a_fault_is_late_and_sticky(binary, cache_di
 
         other = rig.new_stream()
         driver.enqueue(rig.stream, rig.affine(256, 1, 1))
-        for call in driver.synchronize, driver.is_idle, driver.alloc:
+        for call in driver.synchronize, driver.is_idle, lambda _: driver.free_memory():
             with refused(700):
                 call(rig.stream)
         with refused(700):

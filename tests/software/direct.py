@@ -64,7 +64,8 @@ class Kernels:
             (next(pointers) if isinstance(arg, np.ndarray) else arg).tobytes() for arg in args
         ]
         try:
-            record = function.pack((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared, packed, read_only)
+            shape, locked = ((*grid, 1, 1)[:3], (*block, 1, 1)[:3]), [(at, 0) for at in read_only]
+            record = function.pack(*shape, shared, packed, locked)
             launch = ctypes.create_string_buffer(record)
             status = _ENTRY(function.entry)(launch, _scratch().address, 0, math.prod(grid))
             if status:

@@ -9,6 +9,7 @@ import pytest
 
 from gpu.compiler.binary import Source
 from gpu.driver.interface import Kernel, Memcpy
+from tests.driver.rig import allocate
 
 
 class Module:
@@ -26,8 +27,7 @@ class Module:
             for arg in args:
                 if isinstance(arg, np.ndarray):
                     assert arg.flags.c_contiguous
-                    address = driver.alloc(arg.nbytes)
-                    cleanup.callback(driver.free, address)
+                    address = allocate(driver, arg.nbytes, cleanup)
                     driver.enqueue(stream, Memcpy(address, arg.ctypes.data, arg.nbytes))
                     downloads.append(Memcpy(arg.ctypes.data, address, arg.nbytes))
                     arg = np.uint64(address)

@@ -10,36 +10,72 @@ import os
 import sys
 import threading
 import traceback
+import uuid
 from ctypes import c_char_p, c_int, c_ubyte, c_uint, c_uint64, c_ushort
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpu.driver.interface import DriverError, Kernel, Memcpy, Memset
 from gpu.driver.status import Status
-from gpu.software import describe_software_device
+from gpu.software import CARDS, describe_software_device
 from gpu.software.device import SoftwareDevice
 from gpu.software.handles import Refused
 from tests.standin import structs
 
 NAME = "Stand-in GPU"
 CONTEXTS = 0xC0DE00
-ATTRIBUTES = {1: 1024, 2: 1024, 3: 1024, 4: 64, 5: 2**31 - 1, 6: 65535, 7: 65535, 8: 49152}
-ATTRIBUTES |= {12: 65536, 16: 132, 39: 2048, 75: 9, 76: 0, 81: 233472, 97: 232448, 106: 32}
-NODE_TYPES = {"kernel": 0, "memcpy": 1, "memset": 2, "conditional": 13}
+ATTRIBUTES = {1: 1024, 2: 1024, 3: 1024, 4: 64, 5: 2**31 - 1, 6: 65535, 7: 65535, 8: 49152, 12: 65536}
+NODE_TYPES = {"kernel": 0, "memcpy": 1, "memset": 2, "child": 4, "conditional": 13}
 UNIFIED, THREAD_LOCAL, WHILE = 4, 1, 1
+COOPERATIVE, CLUSTER, PROGRAMMATIC = 2, 4, 6
+PROGRAMMATIC_EDGE = 1 | 1 << 16
+"""CUgraphEdgeData as a number: `from_port` and `type` are both 1."""
 
 libc = ctypes.CDLL(None)
 current = threading.local()
+others = {}
+"""The functions of other libraries, by name."""
+
+
+@dataclass
+class Card:
+    index: int
+    arch: int = 90
+    memory: int = 80 << 30
+    instance: int | None = None
+    """Its number, if it is a MIG instance of the card at `index`."""
+
+    @property
+    def uuid(self):
+        number = 0 if self.instance is None else 1 + self.instance
+        return uuid.UUID(bytes=bytes([0xA0 + self.index, number, *range(14)]))
+
+    @property
+    def pci(self):
+        return f"0000:{0xE3 + self.index:02X}:00.0"
+
+    def info(self):
+        like = max([75, *(arch for arch in CARDS if arch <= self.arch)])
+        info = describe_software_device(self.index, like, checks_bounds=False)
+        threads = info.multiprocessors * info.limits.multiprocessor_threads
+        return replace(info, memory=self.memory, resident_threads=threads)
 
 
 @dataclass
 class Machine:
     cache_dir: str = ""
-    gpus: int = 1
+    gpus: int | list = 1
+    """How many H100s, or the `Card`s as dicts, in the order of the bus."""
+    nvml: bool = True
     version: int = 13000
     fails: dict = field(default_factory=dict)
     """The status that a function returns every time, by its name."""
     initialised_by: int | None = None
+    visible: list = field(default_factory=list)
+    pages: dict = field(default_factory=dict)
+    """For each handle from cuMemCreate, its size."""
+    unopened: dict = field(default_factory=dict)
+    """Mappings that nothing has been given access to yet."""
     devices: dict = field(default_factory=dict)
     pinned: dict = field(default_factory=dict)
     captures: dict = field(default_factory=dict)
@@ -53,6 +89,9 @@ machine = Machine()
 
 def install(**settings):
     vars(machine).update(settings)
+    if isinstance(machine.gpus, int):
+        machine.gpus = [{}] * machine.gpus
+    machine.gpus = [Card(**{"index": at} | card) for at, card in enumerate(machine.gpus)]
     finder = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p)(find_function)
     machine.lent.append(finder)
     ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "find_function").value = address_of(finder)
@@ -63,13 +102,13 @@ def address_of(callback):
 
 
 def find_function(name):
-    function = globals().get(name.decode())
+    function = globals().get(name.decode()) or others.get(name.decode())
     if function is None:
         return None
 
     def answer(*args):
         try:
-            if function not in (cuInit, cuDriverGetVersion):
+            if function.__module__ == __name__ and function not in (cuInit, cuDriverGetVersion):
                 require(machine.initialised_by == os.getpid(), Status.NOT_INITIALIZED)
             return machine.fails.get(function.__name__) or function(*args) or 0
         except (DriverError, Refused) as error:
@@ -130,46 +169,67 @@ def cuDriverGetVersion(out):
     put(out, machine.version, c_int)
 
 
+def visible_cards():
+    """The fastest first, and of all MIG instances only the first."""
+    cards = sorted(machine.gpus, key=lambda card: -card.arch)
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [card for card in cards if not card.instance]
+    return [
+        card
+        for name in named.split(",")
+        for at, card in enumerate(cards)
+        if name in (str(at), f"GPU-{card.uuid}", f"MIG-{card.uuid}")
+    ]
+
+
 def cuInit(flags: c_uint):
     assert flags == 0
     require(machine.initialised_by in (None, os.getpid()), Status.NOT_INITIALIZED)  # A fork.
-    require(machine.gpus and os.environ.get("CUDA_VISIBLE_DEVICES") != "", Status.NO_DEVICE)
+    if not machine.initialised_by:
+        machine.visible = visible_cards()
+    require(machine.visible, Status.NO_DEVICE)
     machine.initialised_by = os.getpid()
 
 
 def cuDeviceGetCount(out):
-    put(out, machine.gpus, c_int)
+    put(out, len(machine.visible), c_int)
 
 
 def cuDeviceGet(out, ordinal: c_int):
-    require(0 <= ordinal < machine.gpus, Status.INVALID_DEVICE)
+    require(0 <= ordinal < len(machine.visible), Status.INVALID_DEVICE)
     put(out, ordinal, c_int)
 
 
 def cuDeviceGetName(out, room: c_int, ordinal: c_int):
-    put_text(out, room, NAME)
+    put_text(out, room, NAME + " MIG 1g.10gb" * (machine.visible[ordinal].instance is not None))
 
 
 def cuDeviceGetUuid(out, ordinal: c_int):
-    ctypes.memmove(out, bytes([0xA0 + ordinal, 0, *range(14)]), 16)
+    ctypes.memmove(out, machine.visible[ordinal].uuid.bytes, 16)
 
 
 def cuDeviceGetPCIBusId(out, room: c_int, ordinal: c_int):
-    put_text(out, room, f"0000:{0xE3 + ordinal:02X}:00.0")
+    put_text(out, room, machine.visible[ordinal].pci)
 
 
 def cuDeviceTotalMem(out, ordinal: c_int):
-    put(out, describe_software_device(ordinal).memory)
+    put(out, machine.visible[ordinal].memory)
 
 
 def cuDeviceGetAttribute(out, attribute: c_int, ordinal: c_int):
-    put(out, ATTRIBUTES[attribute], c_int)
+    card = machine.visible[ordinal]
+    info = card.info()
+    limits = info.limits
+    own = {16: info.multiprocessors, 39: limits.multiprocessor_threads, 97: limits.shared_opt_in}
+    own |= {81: limits.multiprocessor_shared, 106: limits.multiprocessor_blocks}
+    own |= {75: card.arch // 10, 76: card.arch % 10}
+    put(out, (ATTRIBUTES | own)[attribute], c_int)
 
 
 def cuDevicePrimaryCtxRetain(out, ordinal: c_int):
     if CONTEXTS + ordinal not in machine.devices:
         cache = Path(machine.cache_dir)
-        info = describe_software_device(ordinal)
+        info = machine.visible[ordinal].info()
         machine.devices[CONTEXTS + ordinal] = SoftwareDevice(info, cache_dir=cache, shuffle=True)
     put(out, CONTEXTS + ordinal)
 
@@ -187,12 +247,57 @@ def cuMemGetInfo(free, total):
     put(total, device().info.memory)
 
 
-def cuMemAlloc(out, size):
-    put(out, device().alloc(size))
+def cuMemAddressReserve(out, size, alignment, hint, flags):
+    assert (alignment, hint, flags) == (2 << 20, 0, 0)
+    put(out, device().reserve(size))
 
 
-def cuMemFree(address):
-    device().free(address)
+def cuMemAddressFree(address, size):
+    device().unreserve(address, size)
+
+
+def check_location(location):
+    assert location[0] == 1 and machine.devices[CONTEXTS + location[1]] is device()
+
+
+def cuMemCreate(out, size, properties, flags):
+    given = structs.AllocationProperties.from_address(properties)
+    assert (given.type, given.handle_types, flags) == (1, 0, 0)
+    check_location(given.location)
+    require(size <= device().free_memory(), Status.OUT_OF_MEMORY)
+    handle = max(machine.pages, default=0) + 1
+    machine.pages[handle] = size
+    put(out, handle)
+
+
+def cuMemMap(address, size, offset, handle, flags):
+    assert (size, offset, flags) == (machine.pages[handle], 0, 0)
+    machine.unopened[address] = size
+
+
+def cuMemRelease(handle):
+    del machine.pages[handle]
+
+
+def cuMemSetAccess(address, size, access, count):
+    *location, flags = (c_int * 3).from_address(access)
+    check_location(location)
+    assert count == 1 and not machine.pages
+    if flags == 3:
+        assert machine.unopened.pop(address) == size
+        device().map(address, size)
+    else:
+        assert flags == 1
+        device().protect(address, size)
+
+
+def cuMemUnmap(address, size):
+    device().unmap(address, size)
+
+
+def cuCtxSetLimit(limit: c_int, value):
+    assert limit == 0
+    device().set_stack(value)
 
 
 def cuMemHostRegister(address, size, flags: c_uint):
@@ -213,22 +318,22 @@ def cuMemHostUnregister(address):
 # Modules
 
 
-def ptx_of(image):
+def code_of(image):
     """A cubin leads back to its PTX through the caller, who was given both."""
     if ctypes.string_at(image, 4) != b"\x7fELF":
-        return ctypes.string_at(image).decode()
+        return b"", ctypes.string_at(image).decode()
     frame = sys._getframe()
     while frame.f_code.co_name != "load_module":
         frame = frame.f_back
     cubin, ptx = frame.f_locals["cubin"], frame.f_locals["ptx"]
     assert ctypes.string_at(image, len(cubin)) == cubin
-    return ptx
+    return cubin, ptx
 
 
 def cuModuleLoadDataEx(out, image, count: c_uint, options, values):
     given = dict(zip((c_uint * count).from_address(options), words(values, count), strict=True))
     try:
-        put(out, device().load_module(b"", ptx_of(image)))
+        put(out, device().load_module(*code_of(image)))
     except DriverError as error:
         put_text(given[5], given[6], error.report.get("log", error.detail))
         raise
@@ -290,6 +395,21 @@ def cuLaunchKernel(
     extra,
 ):
     device().enqueue(stream, kernel(function, (gx, gy, gz), (bx, by, bz), shared, params, extra))
+
+
+def with_attribute(work, attribute, value):
+    if attribute == CLUSTER:
+        return work._replace(cluster=tuple(value[:3]))
+    name = {COOPERATIVE: "cooperative", PROGRAMMATIC: "programmatic"}[attribute]
+    return work._replace(**{name: bool(value[0])})
+
+
+def cuLaunchKernelEx(config, function, params, extra):
+    given = structs.LaunchConfig.from_address(config)
+    work = kernel(function, given.grid, given.block, given.shared, params, extra)
+    for attribute in (structs.LaunchAttribute * given.count).from_address(given.attributes):
+        work = with_attribute(work, attribute.id, attribute.value)
+    device().enqueue(given.stream, work)
 
 
 def cuMemcpyAsync(target, source, size, stream):
@@ -412,6 +532,26 @@ def cuGraphAddMemsetNode(out, graph, after, count, params, context):
     put(out, device(context).add_node(graph, list(words(after, count)), fill_at(params)))
 
 
+def cuGraphAddChildGraphNode(out, graph, after, count, child):
+    put(out, device().add_child(graph, list(words(after, count)), child))
+
+
+def cuGraphKernelNodeSetAttribute(node, attribute: c_int, value):
+    assert attribute != PROGRAMMATIC  # It is for launches alone.
+    node = device().graphs.nodes[node]
+    work = with_attribute(node.work, attribute, (c_uint * 3).from_address(value))
+    node.action = device().resources.node_op(work)
+
+
+def cuGraphAddDependencies(graph, sources, targets, edge_data, count):
+    (node,) = (device().graphs.nodes[target] for target in set(words(targets, count)))
+    assert not node.after and set(words(edge_data, count)) == {PROGRAMMATIC_EDGE}
+    node.after = device().graphs.positions(device().graphs.graphs[graph], words(sources, count))
+    kinds = {node.graph.nodes[position].kind for position in (node.position, *node.after)}
+    require(kinds == {"kernel"}, Status.INVALID_VALUE)
+    node.action = device().resources.node_op(node.work._replace(programmatic=True))
+
+
 def cuGraphKernelNodeSetParams(node, params):
     device().set_node(node, kernel_at(params))
 
@@ -452,7 +592,9 @@ def cuGraphNodeGetType(node, out):
 
 
 def cuGraphGetEdges(graph, sources, targets, edge_data, count):
-    put_columns(count, device().edges(graph), sources, targets)
+    edges = device().edges(graph)
+    rows = [(*ends, PROGRAMMATIC_EDGE * (kind == "programmatic")) for ends, kind in edges.items()]
+    put_columns(count, rows, sources, targets, edge_data)
 
 
 # Executable graphs

@@ -18,3 +18,9 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
     if (status) *status = !*function;
     return 0;
 }
+
+/* nvmath's bindings look this one up by its name. */
+int cuDriverGetVersion(int *version) {
+    int (*function)(int *);
+    return cuGetProcAddress_v2("cuDriverGetVersion", (void **)&function, 0, 0, 0) ?: function(version);
+}

@@ -52,3 +52,20 @@ class ConditionalNodeParams(Structure):
 
 class InstantiateParams(Structure):
     _fields_ = [*fields(c_uint64, "flags upload_stream error_node"), ("result", c_uint)]
+
+
+class AllocationProperties(Structure):
+    _fields_ = [*fields(c_uint, "type handle_types"), ("location", c_uint * 2)]
+
+
+class LaunchAttribute(Structure):
+    _fields_ = [*fields(c_uint, "id padding"), ("value", c_uint * 16)]
+
+
+class LaunchConfig(Structure):
+    _fields_ = [
+        *fields(c_uint * 3, "grid block"),
+        ("shared", c_uint),
+        *fields(c_uint64, "stream attributes"),
+        ("count", c_uint),
+    ]

@@ -84,6 +84,7 @@ class Program(Structure):
         ("saved_size", c_int64),
         ("local_size", c_int64),
         ("local_stride", c_int64),
+        ("stack", c_int64),  # the context's limit, which recursion may not pass
     ]
 
 
@@ -93,12 +94,13 @@ class Launch(Structure):
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
         ("dynamic_shared", c_int64),
-        ("padding", c_int64),
+        ("programmatic", c_int32),
+        ("cooperative", c_int32),
         ("parameters", c_uint8 * 0),
     ]
 
 
-LAUNCH = struct.Struct("P6Iq8x")
+LAUNCH = struct.Struct("P6Iq2i")
 """The same record, for writing it quickly."""
 
 
@@ -115,7 +117,8 @@ class History(Structure):
 class Block(Structure):
     """The block that one executor thread is running. Arrays come first, to stay aligned."""
 
-    _fields_ = [
+
+Block._fields_ = [
         ("state", c_int32 * ROW),
         ("ticket", c_uint32 * ROW),  # a warp operation's mask, or a barrier's number and count
         ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
@@ -143,4 +146,7 @@ class Block(Structure):
         ("failed_check", c_int64),
         ("failed_thread", c_int64),
         ("failed_address", c_uint64),
+        ("peers", POINTER(Block)),  # during a cooperative launch, all of its blocks
+        ("faulted_peer", c_uint64),
+        ("grid_workspace", c_uint64 * 1),  # where `grid.sync()` counts them
     ]

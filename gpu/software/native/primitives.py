@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import time
 
 from gpu.software.ir import POINTER, S32, S64, U32, Value
+from gpu.software.memory import SPARSE
 from gpu.software.native.abi import EXITED, JUNK, READY, WARP, Block
 from gpu.software.native.translate import Place, primitive
 
@@ -108,6 +110,20 @@ def address_of(array: Value) -> Value:
 def fill_with_junk(array: Value, size: Value) -> Value:
     array.builder.fill(array, JUNK, size)
     return size
+
+
+@primitive
+def map_pages(size: Value) -> Value:
+    """The address of zeroed memory that costs nothing until it is touched, or -1."""
+    builder = size.builder
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, SPARSE
+    options = (builder.constant(S32, each) for each in (access, flags, -1))
+    return builder.call(S64, "mmap", size.like(0), size, *options, size.like(0))
+
+
+@primitive
+def unmap_pages(address: Value, size: Value) -> Value:
+    return size.builder.call(S32, "munmap", address, size)
 
 
 @primitive

@@ -22,39 +22,25 @@ from gpu.software.native.primitives import (
 
 _MISALIGNED = Status.MISALIGNED_ADDRESS
 _DEADLOCKED = Status.LAUNCH_FAILED
+YIELDED = -1
+"""In place of a status: the block polls, and gives the other blocks of its grid a turn."""
 
 
 def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
     """Returns 0, or the status of the first fault."""
-    program = launch.program
-    shared = program.static_shared + launch.dynamic_shared
     # A masked access to a page that was never touched is slow, even when it accesses nothing.
-    needed = address_of(block.saved) - address_of(block) + program.saved_size
+    needed = address_of(block.saved) - address_of(block) + launch.program.saved_size
     if needed > block.resident:
         block.resident = needed
         fill_with_junk(block, needed)
-    block.launch = launch
-    block.program = launch.program[0]
-    block.sites = program.sites[0]
-    for axis in range(3):
-        block.shape[axis] = launch.block[axis]
-    open_window(block, SHARED_SLOT, address_of(block.shared), shared)
-    open_window(block, LOCAL_SLOT, address_of(block.local), program.local_size)
-    open_window(block, PARAMETER_SLOT, address_of(launch.parameters), program.parameter_size)
-    block.index[0] = first % launch.grid[0]
-    block.index[1] = first // launch.grid[0] % launch.grid[1]
-    block.index[2] = first // launch.grid[0] // launch.grid[1]
+    open_launch(launch, block)
+    place_block(launch, block, first)
     for _ in range(first, end):
-        if shared:
-            fill_with_junk(block.shared, shared)
-        started = nanoseconds(block) if program.patience > 0 else 0
-        status = run_block(block, launch.block[0] * launch.block[1] * launch.block[2])
+        started = start_timing(block)
+        status = advance(block, start_block(block))
         if status:
             return status
-        if started:
-            program.patience -= nanoseconds(block) - started
-            if program.patience <= 0:
-                send_word(program.optimizer, block.program)
+        stop_timing(block, started)
         for axis in range(3):
             block.index[axis] += 1
             if block.index[axis] < launch.grid[axis]:
@@ -63,20 +49,61 @@ def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
     return 0
 
 
+def open_launch(launch: Launch, block: Block) -> None:
+    program = launch.program
+    block.launch = launch
+    block.program = launch.program[0]
+    block.sites = program.sites[0]
+    for axis in range(3):
+        block.shape[axis] = launch.block[axis]
+    shared = program.static_shared + launch.dynamic_shared
+    open_window(block, SHARED_SLOT, address_of(block.shared), shared)
+    open_window(block, LOCAL_SLOT, address_of(block.local), program.local_size)
+    open_window(block, PARAMETER_SLOT, address_of(launch.parameters), program.parameter_size)
+
+
 def open_window(block: Block, slot: int, host: int, size: int) -> None:
     block.windows[slot].base = base_of(slot)
     block.windows[slot].host = host
     block.windows[slot].size = size
+    block.windows[slot].writable = size
 
 
-def run_block(block: Block, threads: int) -> int:
+def place_block(launch: Launch, block: Block, number: int) -> None:
+    block.index[0] = number % launch.grid[0]
+    block.index[1] = number // launch.grid[0] % launch.grid[1]
+    block.index[2] = number // launch.grid[0] // launch.grid[1]
+
+
+def start_timing(block: Block) -> int:
+    return nanoseconds(block) if block.program.patience > 0 else 0
+
+
+def stop_timing(block: Block, started: int) -> None:
+    """Asks for faster code once the kernel has run for long enough."""
+    if started:
+        block.program.patience -= nanoseconds(block) - started
+        if block.program.patience <= 0:
+            send_word(block.program.optimizer, block.program)
+
+
+def start_block(block: Block) -> int:
+    """Runs every thread to its first stop, and returns the lowest state."""
+    threads = block.shape[0] * block.shape[1] * block.shape[2]
+    if block.windows[SHARED_SLOT].size:
+        fill_with_junk(block.shared, block.windows[SHARED_SLOT].size)
     block.live = threads
     block.time += 1
     block.all_met = block.time
     for barrier in range(16):
         block.arrived[barrier] = 0
     set_lanes(block.state, (threads - 1) & -WARP, EXITED)
-    state = block.sites[0].region(block)
+    state: int = block.sites[0].region(block)
+    return state
+
+
+def advance(block: Block, state: int) -> int:
+    """Runs the block from its lowest state. Returns 0 at its end, a fault's status, or YIELDED."""
     sweeping = False
     while state != EXITED:
         if state < 0:
@@ -96,6 +123,8 @@ def run_block(block: Block, threads: int) -> int:
                 return deadlock(block)
             sweeping = False
             state = next_state(block, 0)
+            if block.launch.cooperative and state != EXITED:
+                return YIELDED
     return 0
 
 

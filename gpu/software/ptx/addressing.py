@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
+from gpu.driver.interface import PAGE
 from gpu.driver.status import Status
 from gpu.software import memory
 from gpu.software.ir import POINTER, S32, U32, U64, Value
@@ -14,6 +15,10 @@ from gpu.software.ptx.emitter import INDEPENDENT, Emitter
 from gpu.software.ptx.image import Access, CheckInfo, Follower, Wait
 from gpu.software.ptx.step import Step
 from gpu.software.ptx.syntax import TYPE_BITS, Address, Register, Variable
+
+T = TypeVar("T")
+_Question: TypeAlias = Callable[[Emitter, Value, bool, bool], T]
+"""About an address, given whether it is written and whether it is generic."""
 
 WINDOWS = {
     "shared": memory.SHARED_SLOT,
@@ -91,7 +96,7 @@ class Target:
             return direct
         base, spans = self.operand.base, self.emitter.block.spans
         version = self.emitter.get(base).name if isinstance(base, Register) else None
-        key = base, version, self.space, self.writes
+        key = base, version, self.space, self.writes, self._is_noncoherent
         if key in spans and (pointer := cast(_Span, spans[key]).extend(self.operand.offset, size)):
             return pointer
         span = spans[key] = _Span(self, size)
@@ -130,19 +135,44 @@ class Target:
     def check(
         self, address: Value, access: Access, length: Value | None, start: Value | None = None
     ) -> Value:
-        emitter, root = self.emitter, self.root
+        emitter = self.emitter
         if self.space in WINDOWS:
             host, size = _window(emitter, self.space)
             size = size - access.start if access.length is None else size.like(access.length)
             bounds = _Bounds(size.like(access.start), host + access.start, size)
-        elif root and (isinstance(root, Register) or root.space not in WINDOWS):
-            bounds = emitter.hoisted(
-                ("bounds", root, self.writes),
-                lambda: look_up(emitter, self.step.value(root, U64), self.writes),
+            return checked(emitter, bounds, address, access, length, start)
+        bounds = self._of_allocation(address, look_up)
+        pointer = checked(emitter, bounds, address, access, length, start)
+        if self.space != "const":
+            self._check_wait(address)
+        return pointer
+
+    def _of_allocation(self, address: Value, ask: _Question[T]) -> T:
+        """Asks once for all threads, where it is known what the address derives from."""
+        emitter, root = self.emitter, self.root
+        if root and (isinstance(root, Register) or root.space not in WINDOWS) and not emitter.paged:
+            return emitter.hoisted(
+                (ask, root, self.writes),
+                lambda: ask(emitter, self.step.value(root, U64), self.writes, False),
             )
+        return ask(emitter, address, self.writes, self.space == "generic")
+
+    @property
+    def _is_noncoherent(self) -> bool:
+        return "nc" in self.step.instruction.modifiers
+
+    def _check_wait(self, address: Value) -> None:
+        emitter = self.emitter
+        if self._is_noncoherent and emitter.early.waits:
+            exempt = emitter.starts_late
+            what = "read a tensor with ld.global.nc, which a GPU may do before griddepcontrol.wait"
+        elif self.step.instruction in emitter.early.instructions:
+            exempt = emitter.starts_late | emitter.get(emitter.waited)
+            what = f"{'wrote' if self.writes else 'read'} a tensor before griddepcontrol.wait"
         else:
-            bounds = look_up(emitter, address, self.writes, generic=self.space == "generic")
-        return checked(emitter, bounds, address, access, length, start)
+            return
+        allowed = exempt | self._of_allocation(address, _needs_no_wait)
+        emitter.require(allowed, self.step.check(Status.LAUNCH_FAILED, what))
 
     def _inspect(self, size: int, strong: bool, stored: list[Value]) -> None:
         address = self.address()
@@ -175,18 +205,35 @@ def _window(emitter: Emitter, space: str) -> tuple[Value, Value]:
     return emitter.context.field("shared").address, emitter.shared_size
 
 
-def look_up(emitter: Emitter, address: Value, writes: bool, *, generic: bool = False) -> _Bounds:
-    """The bounds of the allocation that an address names. A read-only one fails every write."""
-    slot = (address >> memory.SLOT_SHIFT) & memory.SLOTS - 1
+def _slot(address: Value) -> Value:
+    return (address >> memory.SLOT_SHIFT) & memory.SLOTS - 1
+
+
+def _row(emitter: Emitter, address: Value, generic: bool) -> Place:
+    index = slot = _slot(address)
     table = emitter.program("extents")
     if generic:
         table = table.where(slot < memory.FIRST_SLOT, emitter.context.field("windows").address)
-    row = Place(table, memory.Extent * memory.SLOTS).item(slot)
+    if emitter.paged:
+        page = address / PAGE % memory.PAGES
+        index = slot.where(slot >= memory.RANGES_SLOT, page + memory.SLOTS)
+    return Place(table, memory.Extent * memory.SLOTS).item(index)
+
+
+def _needs_no_wait(emitter: Emitter, address: Value, writes: bool, generic: bool) -> Value:
+    """Whether no other kernel can write there: a constant, or memory of the block's own."""
+    writable = _row(emitter, address, generic).field("writable").address.load(U64, INDEPENDENT)
+    return writable.eq(0) | (_slot(address) < memory.FIRST_SLOT)
+
+
+def look_up(emitter: Emitter, address: Value, writes: bool, generic: bool = False) -> _Bounds:
+    """The bounds of the allocation that an address names. A read-only one fails every write."""
+    row = _row(emitter, address, generic)
     base = row.field("base").address.load(U64, INDEPENDENT)
     host = row.field("host").address.load(POINTER, INDEPENDENT)
-    size = row.field("size").address.load(U64, INDEPENDENT)
+    size = row.field("writable" if writes else "size").address.load(U64, INDEPENDENT)
     if generic and emitter.layout.local_size:
-        host += emitter.local_offset.where(slot.ne(memory.LOCAL_SLOT), 0)
+        host += emitter.local_offset.where(_slot(address).ne(memory.LOCAL_SLOT), 0)
     return _Bounds(base if writes else base | address & memory.READ_ONLY, host, size)
 
 

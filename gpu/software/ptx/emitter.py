@@ -10,6 +10,7 @@ from gpu.software.ir import F32, F64, POINTER, U32, U64, Builder, Term, Type, Va
 from gpu.software.memory import SHARED_SLOT
 from gpu.software.native.abi import WARP, Block
 from gpu.software.native.translate import Place
+from gpu.software.ptx.early import Early
 from gpu.software.ptx.flow import BasicBlock, Recipe
 from gpu.software.ptx.image import CheckInfo, SourceLine, Wait
 from gpu.software.ptx.layout import Layout
@@ -29,10 +30,12 @@ def storage_type(register: Register) -> Type:
 class Emitter(Builder):
     """For one kernel and all that it calls. Calls are jumps, so they use no native stack."""
 
-    def __init__(self, layout: Layout, checking: bool) -> None:
+    def __init__(self, layout: Layout, early: Early, checking: bool, paged: bool) -> None:
         super().__init__()
         self.layout = layout
+        self.early = early
         self.checking = checking
+        self.paged = paged
         self.function = layout.kernel
         self.source = SourceLine(None, layout.kernel.line)
         self.checks: list[CheckInfo] = []
@@ -49,6 +52,9 @@ class Emitter(Builder):
         self.returns: dict[Function, list[BasicBlock]] = {each: [] for each in layout.functions}
         """For each function, where its callers go on."""
         self.carry = Register("carry", "pred")
+        self.waited = Register("waited", "pred")
+        self.stack_used = Register("stack used", "u64")
+        """By recursion, in the sizes of a GPU's frames."""
         self.stack_top = Register("stack", "u64")
         self.cells: dict[Register, Value] = {}
         self.context = Place(Value(self, POINTER, "%block"), Block)
@@ -161,6 +167,11 @@ class Emitter(Builder):
     @property
     def launch(self) -> Place:
         return self.hoisted("launch", lambda: self.context.field("launch").follow())
+
+    @property
+    def starts_late(self) -> Value:
+        """Whether the launch is behind no programmatic edge."""
+        return self.hoisted("late", lambda: self.launch.field("programmatic").load().eq(0))
 
     @property
     def shared_size(self) -> Value:

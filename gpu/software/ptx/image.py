@@ -74,6 +74,8 @@ class KernelImage:
     local_stride: int
     max_threads: int | None
     required_block: tuple[int, ...] | None
+    waits: bool
+    """Whether it has a `griddepcontrol.wait`."""
     bounded: bool
     cost: int
     sites: tuple[SiteInfo, ...]

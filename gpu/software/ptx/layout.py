@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
+from gpu.compiler.cubin import CubinFile
 from gpu.software.native.abi import MAX_LOCAL, MAX_PARAMETERS, MAX_SHARED
 from gpu.software.ptx.image import FUNCTION_BASE
 from gpu.software.ptx.syntax import (
@@ -21,7 +23,7 @@ from gpu.software.ptx.syntax import (
     size_of,
 )
 
-RECURSION_STACK = 256 << 10
+_RETURN_ADDRESS = 8
 RESERVED_SHARED = Variable("the driver's shared memory", "shared", 1024, 16, 0)
 """Cooperative groups keep their scratch here."""
 _MAX_CODE = 1 << 20
@@ -55,8 +57,9 @@ class Call:
 
 
 class CallGraph:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, cubin: bytes) -> None:
         self.module = module
+        self._cubin = cubin
         numbers = {function: index for index, function in enumerate(module.functions.values())}
         self.addresses = {
             name: FUNCTION_BASE + 16 * numbers[function]
@@ -93,6 +96,15 @@ class CallGraph:
             function = self.module.functions.get(call.target.text)
             return [function] if function and function.defined and not function.kernel else []
         return [function for function in dict.fromkeys(self._pointed_to) if call.fits(function)]
+
+    @cached_property
+    def _frames(self) -> dict[str, int]:
+        return CubinFile(self._cubin).frame_sizes() if self._cubin else {}
+
+    def stack_of(self, function: Function) -> int:
+        """The size of its frame on a GPU. With no cubin to say, the least that it could be."""
+        arrays = sum(each.size for each in function.frame if each.space == "local")
+        return self._frames.get(function.name, arrays + _RETURN_ADDRESS)
 
     def called_from(self, caller: Function) -> list[Function]:
         found = list(dict.fromkeys(self._callees[caller]))
@@ -178,8 +190,7 @@ class Layout:
                 frame.size = self.stack_start - frame.start
         deepest = max(frame.size * frame.recursive for frame in self.frames.values())
         self._limit("bytes of local memory", self.stack_start + deepest, MAX_LOCAL)
-        stack = max(deepest, RECURSION_STACK) if deepest else 0
-        self.local_size = min(self.stack_start + stack, MAX_LOCAL)
+        self.local_size = MAX_LOCAL if deepest else self.stack_start
 
 
 def _mentions(functions: list[Function]) -> Iterable[Operand]:

@@ -2,6 +2,7 @@
 
 parser      text to functions, variables and instructions
 layout      for each kernel: what it calls, and where its memory lies
+early       what may run before the kernel has waited for those before it
 origins     which registers are cheap to compute again, and what each pointer points into
 emitter     one thread's code, cut wherever it must wait for others (see `instructions`)
 flow        those basic blocks, grouped into regions
@@ -16,6 +17,7 @@ from collections import defaultdict
 
 from gpu.software.ir import ATTRIBUTES
 from gpu.software.ptx import instructions
+from gpu.software.ptx.early import Early
 from gpu.software.ptx.emitter import Emitter
 from gpu.software.ptx.image import Image, KernelImage, SourceLine, Wait
 from gpu.software.ptx.instructions import control
@@ -42,9 +44,12 @@ _UNSHARED = frozenset(("global", "local"))
 _FRESH_READS = frozenset(("volatile", "relaxed", "acquire", "mmio", "cv", "cg"))
 
 
-def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
+def lower(
+    text: str, cubin: bytes = b"", *, checking: bool = False, paged: bool = False
+) -> tuple[str, Image]:
+    """The same module's `cubin` tells how much stack its functions take on a GPU."""
     module = parse(text)
-    calls = CallGraph(module)
+    calls = CallGraph(module, cubin)
     _check_variables(module)
     declarations: dict[str, str] = {}
     lines: list[str] = []
@@ -54,10 +59,12 @@ def lower(text: str, *, checking: bool = False) -> tuple[str, Image]:
             continue
         if any(isinstance(parameter, Register) for parameter in kernel.parameters):
             raise malformed(kernel.line, "a kernel's parameters are in .param")
-        emitter = Emitter(Layout(kernel, calls), checking)
-        for function in emitter.layout.functions:
+        layout = Layout(kernel, calls)
+        emitter = Emitter(layout, Early(layout.functions, control.targets), checking, paged)
+        for function in layout.functions:
             _translate(emitter, function)
         control.link_returns(emitter)
+        control.check_end(emitter)
         regions = Regions(emitter, f"kernel{len(kernels)}")
         declarations |= emitter.declarations
         lines += regions.text
@@ -155,6 +162,7 @@ def _describe(name: str, emitter: Emitter, regions: Regions) -> KernelImage:
         local_stride=regions.local_stride,
         max_threads=kernel.max_threads,
         required_block=kernel.required_block,
+        waits=emitter.early.waits,
         bounded=emitter.bounded and len(layout.functions) == 1,
         cost=layout.cost + layout.local_size // 64,
         sites=regions.sites,

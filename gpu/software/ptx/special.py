@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from gpu.software.ir import U32, U64, Value
+from gpu.software.memory import GRID_SLOT, base_of
 from gpu.software.native.abi import WARP
 from gpu.software.native.primitives import read_clock
 from gpu.software.ptx.emitter import Emitter
@@ -20,6 +21,13 @@ def _lanes_below(emitter: Emitter, *, inclusive: bool) -> Value:
 
 def _reserved_shared(emitter: Emitter, offset: int) -> Value:
     return emitter.constant(U32, emitter.layout.offsets[RESERVED_SHARED] + offset)
+
+
+def _grid_workspace(emitter: Emitter) -> Value:
+    """Cooperative groups find it through two environment registers; null in any other launch."""
+    return emitter.constant(U64, base_of(GRID_SLOT)).where(
+        emitter.launch.field("cooperative").load().eq(0), 0
+    )
 
 
 _FIXED: dict[str, Callable[[Emitter], Value]] = {
@@ -42,6 +50,8 @@ _FIXED: dict[str, Callable[[Emitter], Value]] = {
     "%reserved_smem_offset_end": lambda e: _reserved_shared(e, RESERVED_SHARED.size),
     "%reserved_smem_offset_cap": lambda e: _reserved_shared(e, RESERVED_SHARED.size),
     **{f"%envreg{number}": lambda e: e.constant(U32, 0) for number in range(32)},
+    "%envreg1": lambda e: _grid_workspace(e) >> 32,
+    "%envreg2": _grid_workspace,
 }
 _BY_AXIS: dict[str, Callable[[Emitter, int], Value]] = {
     "%tid": lambda e, axis: e.given("%" + "xyz"[axis], U32),

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gpu.driver.status import Status
-from gpu.errors import in_bytes
 from gpu.software import memory
-from gpu.software.ir import POINTER, S64, U32, U64, Type, Value
+from gpu.software.ir import BOOL, POINTER, S64, U32, U64, Type, Value
 from gpu.software.native.abi import JUNK
 from gpu.software.ptx import addressing
 from gpu.software.ptx.emitter import Emitter
@@ -85,6 +84,8 @@ def open_frame(emitter: Emitter) -> None:
     layout, function = emitter.layout, emitter.function
     if function.kernel:
         emitter.set(emitter.stack_top, emitter.constant(U64, layout.stack_start))
+        if any(frame.recursive for frame in layout.frames.values()):
+            emitter.set(emitter.stack_used, emitter.constant(U64, layout.calls.stack_of(function)))
     for variable in function.frame:
         if variable.space == "local":
             start = emitter.local(emitter.frame_base() + layout.offsets[variable])
@@ -99,6 +100,22 @@ def link_returns(emitter: Emitter) -> None:
         check = CheckInfo(Status.INVALID_PC, emitter.block.source, "overwrote its own call stack")
         caller = emitter.get(emitter.layout.frames[function].caller)
         emitter.switch(caller, dict(enumerate(emitter.returns[function])), check)
+
+
+def check_end(emitter: Emitter) -> None:
+    if emitter.early.may_end:
+        emitter.function = emitter.layout.kernel
+        emitter.enter(emitter.exits[emitter.function])
+        what = "ended behind a programmatic edge with no griddepcontrol.wait"
+        check = CheckInfo(Status.LAUNCH_FAILED, emitter.block.source, what)
+        emitter.require(emitter.get(emitter.waited) | emitter.starts_late, check)
+
+
+@handles("griddepcontrol")
+def control_dependency(step: Step) -> None:
+    """Kernels here start only once those before them have finished, so nothing really waits."""
+    if step.need("wait", "launch_dependents") == "wait":
+        step.emitter.set(step.emitter.waited, step.emitter.constant(BOOL, True))
 
 
 @handles("call")
@@ -136,7 +153,7 @@ def _call(step: Step, site: Call, callee: Function, after: BasicBlock) -> None:
         sizes = [size_of(formal) for formal in (callee.parameters if inward else callee.results)]
         contents = [_fetch(step, *each) for each in zip(sources, sizes, strict=True)]
         if frame.recursive:
-            _move_stack(step, frame.size if inward else -frame.size)
+            _move_stack(step, callee, 1 if inward else -1)
         emitter.function = callee if inward else caller
         for holder, content, size in zip(holders, contents, sizes, strict=True):
             _deposit(step, holder, content, size)
@@ -151,12 +168,16 @@ def _call(step: Step, site: Call, callee: Function, after: BasicBlock) -> None:
     emitter.go_to(after)
 
 
-def _move_stack(step: Step, amount: int) -> None:
-    emitter, size = step.emitter, step.emitter.layout.local_size
-    top = emitter.get(emitter.stack_top) + amount
-    overflow = step.check(Status.ILLEGAL_ADDRESS, f"overflowed its stack of {in_bytes(size)}")
-    emitter.require(top <= size, overflow)
+def _move_stack(step: Step, callee: Function, direction: int) -> None:
+    """Frames here hold every register, so the limit applies to what they would take on a GPU."""
+    emitter, layout = step.emitter, step.emitter.layout
+    top = emitter.get(emitter.stack_top) + direction * layout.frames[callee].size
+    used = emitter.get(emitter.stack_used) + direction * layout.calls.stack_of(callee)
+    fits = (top <= layout.local_size) & (used <= emitter.program("stack").bits)
+    what = "overflowed its stack: raise the pipeline's `stack`, or recurse less deeply"
+    emitter.require(fits, step.check(Status.ILLEGAL_ADDRESS, what))
     emitter.set(emitter.stack_top, top)
+    emitter.set(emitter.stack_used, used)
 
 
 def _place_of(step: Step, variable: Variable, size: int) -> Value:

@@ -99,9 +99,9 @@ def is_in_space(step: Step) -> None:
         step.write(slot.ne(memory.SHARED_SLOT) & slot.ne(memory.LOCAL_SLOT))
 
 
-@handles("prefetch", "prefetchu", "applypriority", "discard", "griddepcontrol", "pmevent")
+@handles("prefetch", "prefetchu", "applypriority", "discard", "pmevent")
 def hint(step: Step) -> None:
-    """These change no result. Kernels here start only once those before them have finished."""
+    """These change no result."""
     step.ignore(step.instruction.modifiers)
     for position in range(step.count):
         step.operand(position)
