@@ -33,19 +33,20 @@ def build(
 
 
 def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
-    modules = Modules(parsed, compile, device.arch)
+    modules = Modules(parsed, compile, device)
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
         from gpu.compute import lower  # Most pipelines never pay for this import.
 
         written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
         parsed = lower(parsed, device, frozenset(parsed.constants.keys() - written))
         modules.add_generated(parsed)
-    bound = Binder(parsed, modules, device.limits)
+    bound = Binder(parsed, modules, device)
     return Program(
         parsed,
         tasks=bound.tasks,
         hidden=bound.hidden,
         fresh=bound.fresh,
+        by_value=tuple(sorted(bound.by_value)),
         alarms=tuple(bound.alarms),
         modules=tuple(modules.binaries),
         variables=modules.variables,

@@ -13,8 +13,9 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from app.cli.terminal import console, say
 from app.wire.pipeline_file import PipelineFile
-from gpu.compiler.binary import Source
 from gpu.errors import Failure
+from gpu.pipeline.code import file_of
+from gpu.pipeline.model import OWN_CODE
 from gpu.pipeline.problems import child
 
 _LONGEST_QUOTE = 240
@@ -56,7 +57,8 @@ class Diagnostics:
         for error in members.get("errors", ()):
             self._in_document(error["pointer"]).report("error", f"{code}: {error['detail']}")
         for entry in members.get("diagnostics", ()):
-            self._in_source(entry["file"], entry["line"]).report("error", entry["message"])
+            place = self._in_source(entry["file"], entry["line"], members.get("module", OWN_CODE))
+            place.report("error", entry["message"])
         if members.get("diagnostics"):
             say("error", f"{code}: {failure.code.value.title.lower()}", str(self._file.path))
         elif not members.get("errors"):
@@ -73,7 +75,8 @@ class Diagnostics:
     ) -> None:
         at_step = self._in_document(self._pointer_of(step))
         if members.get("line"):
-            self._in_source(members.get("file"), members["line"]).report(label, message)
+            place = self._in_source(members.get("file"), members["line"], members.get("module"))
+            place.report(label, message)
             if step:
                 tensor = f", on tensor '{members['field']}'" if members.get("field") else ""
                 at_step.report("note", f"in step {step}{tensor}")
@@ -85,17 +88,24 @@ class Diagnostics:
             return step or ""
         return next((at for at, name in _step_names(self._file.document) if name == step), "")
 
-    def _in_source(self, name: str | None, line: int | None) -> Place:
-        """Where a line of code is, in its own file or else within the pipeline file."""
+    def _texts(self, name: str | None, module: str | None) -> Iterator[tuple[str, Any]]:
+        """The pointers and texts that a file's name may mean. PTX has no name."""
         document = self._file.document
-        if name in (document.get("headers") or {}):
-            pointer, code = child("/headers", name or ""), document["headers"][name]
-        elif name in (None, Source.file) and "source" in document:
-            pointer, code = "/source", document["source"]
-        elif name is None and "ptx" in document:
-            pointer, code = "/ptx", document["ptx"]
-        else:
-            return Place(name or str(self._file.path), line)
+        for at, code in {OWN_CODE: document, **document.get("modules", {})}.items():
+            pointer = child("/modules", at) if at else ""
+            if module not in (None, at):
+                continue
+            if name in (code.get("headers") or {}):
+                yield child(pointer, "headers", name or ""), code["headers"][name]
+            elif (key := {file_of(at): "source", None: "ptx"}.get(name)) in code:
+                yield f"{pointer}/{key}", code[key]
+
+    def _in_source(self, name: str | None, line: int | None, module: str | None) -> Place:
+        """Where a line of code is, in its own file or else within the pipeline file."""
+        texts = list(self._texts(name, module))
+        if not texts or any(code != texts[0][1] for _, code in texts):
+            return Place(name or str(self._file.path), line if name else None)
+        pointer, code = texts[0]
         lines = (code if isinstance(code, str) else "\n".join(code)).split("\n")
         if not line or line > len(lines):
             return self._in_document(pointer)

@@ -10,6 +10,8 @@ import msgspec
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+LARGEST_CODE = 256 << 20
+
 
 class Source(msgspec.Struct, frozen=True, tag=True):
     """One CUDA C++ translation unit."""
@@ -39,7 +41,16 @@ class Ptx(msgspec.Struct, frozen=True, tag=True):
     optional: bool = False
 
 
-Unit: TypeAlias = Source | Ptx
+class Cubin(msgspec.Struct, frozen=True, tag=True):
+    """A cubin or a fatbin. Its other members mean what those of `Ptx` do."""
+
+    data: bytes
+    kernels: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    optional: bool = False
+
+
+Unit: TypeAlias = Source | Ptx | Cubin
 
 
 @dataclass(frozen=True)
@@ -103,9 +114,16 @@ class Variable:
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
-    """Empty for a card so new that only its driver can assemble for it."""
+    """Empty where only the driver can assemble the PTX, as for a card newer than the tools."""
     ptx: str
+    """Empty where the user gave machine code alone."""
     kernels: Mapping[str, Signature]
     """By the name they were asked for. The overloads of `k` are `k #0`, `k #1` and so on."""
     variables: Mapping[str, Variable]
-    """Those asked for, by that name, and every other writable one, by its symbol."""
+    """Those asked for, by that name, and every other that they write, by its symbol."""
+
+    def overloads(self, name: str) -> list[Signature]:
+        """The kernels that go by this name."""
+        if name in self.kernels:
+            return [self.kernels[name]]
+        return [kernel for key, kernel in self.kernels.items() if key.startswith(f"{name} #")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import resource
 import signal
@@ -11,13 +12,13 @@ from pathlib import Path
 import landlock
 
 _NICENESS = 5
+_CREATE_RULESET, _ASK_VERSION = 444, 1
 
 
 def landlock_available() -> bool:
-    try:
-        return bool(landlock.landlock_abi_version() > 0)
-    except landlock.LandlockError:
-        return False
+    # The library's own test fails on a kernel release such as 6.1.85+, as it words its error.
+    version: int = ctypes.CDLL(None).syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
+    return version > 0
 
 
 def yield_processor() -> None:
@@ -40,6 +41,7 @@ def confine(readable: Path, *, seconds: float, memory: int) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     if landlock_available():
+        ctypes.set_errno(0)  # The library takes any errno for a failure, however old.
         rules = landlock.Ruleset()
         rules.allow(readable, rules=landlock.FSAccess.READ_FILE | landlock.FSAccess.READ_DIR)
         rules.apply()

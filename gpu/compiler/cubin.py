@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
-from gpu.compiler.binary import Dim3, Parameter, Signature
+from gpu.compiler.binary import Dim3, Parameter, Signature, Variable
+from gpu.compiler.effects import LITERALS
 
 # Attributes of the `.nv.info` sections, by the names that `cuobjdump --dump-elf` gives them.
 _MAX_THREADS = 0x05
@@ -28,6 +31,8 @@ _SIZED_FORMAT = 4
 _UNBOUNDED = 0xFFFF_FFFF
 _ENTRY = 0x10
 """A bit of a symbol's `st_other`."""
+_CONSTANTS = ".nv.constant3"
+_LIBRARY = re.compile(r"_ZN(\d+_INTERNAL_\w*?)?(4cuda|3cub|6thrust|18cooperative_groups)")
 _RESERVED_SHARED = 1024
 """From sm_90 on, a kernel's shared section starts with this much for the system."""
 
@@ -37,7 +42,12 @@ class CubinFile:
         elf: Any = ELFFile(io.BytesIO(cubin))
         flags, recent = elf["e_flags"], elf["e_ident"]["EI_ABIVERSION"] >= 8
         self.arch: int = (flags >> 8 if recent else flags) & 0xFF
-        self._sections = {section.name: section for section in elf.iter_sections()}
+        self.relocatable: bool = elf["e_type"] == "ET_REL"
+        if elf["e_machine"] != "EM_CUDA":
+            raise ValueError("it holds host code")
+        sections = list(elf.iter_sections())
+        self._names: list[str] = [section.name for section in sections]
+        self._sections = dict(zip(self._names, sections, strict=True))
         table = self._sections[".symtab"]
         self._symbols = list(table.iter_symbols())
         # The library reads `st_other` by the host's rules, which lose this bit.
@@ -52,6 +62,19 @@ class CubinFile:
         for attribute, value in self._attributes(".nv.info"):
             if attribute in (_FRAME_SIZE, _MIN_STACK_SIZE, _REGCOUNT):
                 index, self._numbers[attribute][index] = struct.unpack("<II", value)
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """By symbol. Any in global memory may be written, unless a library or nvcc made it."""
+        sections = dict(enumerate(self._names))
+        found = {}
+        for symbol in self._symbols:
+            name, section = symbol.name, sections.get(symbol["st_shndx"], "")
+            is_global = section.startswith(".nv.global")
+            if symbol["st_info"]["type"] == "STT_OBJECT" and (is_global or section == _CONSTANTS):
+                writable = is_global and not (name.startswith(LITERALS) or _LIBRARY.match(name))
+                found[name] = Variable(name, symbol["st_size"], writable)
+        return found
 
     def signature(self, symbol: str) -> Signature:
         index, attributes = self.entries[symbol], list(self._attributes(f".nv.info.{symbol}"))

@@ -24,9 +24,9 @@ _ERROR = re.compile(
 _ABOUT_NAMES = re.compile(rf"^{NAME_EXPRESSIONS}\(.*\n(?:[ \t].*\n)*\n?", re.MULTILINE)
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (\S+)")
 _HINTS = {
-    r'identifier "cuda[A-Z]': "Leave out `main` and its CUDA calls: the steps do that work.",
+    r'identifier "cuda[A-Z]': "A kernel cannot call the CUDA runtime: the steps do that work.",
     r'identifier "(__)?half2?" is undefined': "Add #include <cuda_fp16.h>.",
-    r"cannot open source file": "Send the file in `headers`, if it holds device code.",
+    r"cannot open source file": "Send the file in `headers`: empty, if only host code needs it.",
     r"Unresolved extern": "Nothing is linked, so define the function in the source.",
 }
 
@@ -64,7 +64,10 @@ def diagnostic_at(
     return Diagnostic(file=file, line=line or None, message=message[:_LONGEST_TEXT], text=text)
 
 
-def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:
+def compile_failure(
+    diagnostics: list[Diagnostic], log: str, skipped: Sequence[str] = ()
+) -> Failure:
+    """`skipped` names the headers that were not there to include."""
     diagnostics = [d for d in diagnostics if d["file"] != NAME_EXPRESSIONS] or diagnostics
     # An unknown type in a kernel's first parameter makes it parse as a variable, with more errors.
     if 'attribute "__global__" does not apply' in diagnostics[0]["message"]:
@@ -72,12 +75,14 @@ def compile_failure(diagnostics: list[Diagnostic], log: str) -> Failure:
     first, *others = diagnostics
     place = f"{first['file']}:{first['line']}: " if first["file"] else ""
     more = f" (and {len(others)} more)" if others else ""
+    hint = next((hint for sign, hint in _HINTS.items() if re.match(sign, first["message"])), None)
+    if skipped and not hint and re.search("undefined|has no|must be a class", first["message"]):
+        missing = ", ".join(list(dict.fromkeys(skipped))[:10])
+        hint = f"If it comes from a header that is not here ({missing}), send that in `headers`."
     return Failure(
         Code.NvrtcCompilation,
         f"{place}{first['message']}{more}",
-        hint=next(
-            (hint for sign, hint in _HINTS.items() if re.match(sign, first["message"])), None
-        ),
+        hint=hint,
         diagnostics=diagnostics[:_MOST_DIAGNOSTICS],
         log=_ABOUT_NAMES.sub("", log)[:_LONGEST_LOG],
     )

@@ -14,7 +14,7 @@ _INSTRUCTION = re.compile(
 )
 _LOADS = {"ld", "ldu", "prefetch", "prefetchu"}
 _COMPARISONS = {"set", "setp", "isspacep"}
-_LITERALS = ("$str", "__unnamed_", "__cudart_", "__const_", "_ZTV")
+LITERALS = ("$str", "__unnamed_", "__cudart_", "__const_", "_ZTV")
 """What the compiler makes for strings, math tables, initializers and vtables: never written."""
 
 
@@ -46,7 +46,7 @@ class ModuleEffects:
         mutable = {
             name
             for name, variable in declared.variables.items()
-            if variable.space == "global" and not name.startswith(_LITERALS)
+            if variable.space == "global" and not name.startswith(LITERALS)
         }
         self._written: dict[str, set[str]] = {}
         self._published: set[str] = set()
@@ -60,10 +60,10 @@ class ModuleEffects:
 
     def reachable(self, *symbols: str) -> set[str]:
         """These, and the functions and variables that they name, directly or through others."""
-        reached = _closure(symbols, self._mentions)
+        reached = closure(symbols, self._mentions)
         functions = self._declared.functions
         if any(_calls_by_pointer(functions[name]) for name in reached & functions.keys()):
-            reached |= _closure(self._indirect, self._mentions)
+            reached |= closure(self._indirect, self._mentions)
         return reached
 
     def of(self, kernel: str) -> Effects:
@@ -71,7 +71,7 @@ class ModuleEffects:
         for name in self.reachable(kernel):
             effects.writes.update(self._written.get(name, ()))
             variable = self._declared.variables.get(name)
-            if variable and variable.space != "shared" and not name.startswith(_LITERALS):
+            if variable and variable.space != "shared" and not name.startswith(LITERALS):
                 effects.reads.add(name)
         return effects
 
@@ -80,7 +80,7 @@ def _named(text: str) -> set[str]:
     return set(NAME.findall(text))
 
 
-def _closure(roots: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+def closure(roots: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
     reached = set(roots)
     pending = list(reached)
     while pending:
@@ -127,5 +127,5 @@ def _trace(function: Function, variables: set[str]) -> _Uses:
         for target in NAME.findall(targets):
             derives_from[target] |= _named(sources)
     return _Uses(
-        _closure(written, derives_from) & variables, _closure(published, derives_from) & variables
+        closure(written, derives_from) & variables, closure(published, derives_from) & variables
     )

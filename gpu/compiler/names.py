@@ -6,11 +6,16 @@ import ctypes
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from gpu.compiler.binary import Ptx, Variable, overload_name
+from gpu.compiler.binary import Cubin, Ptx, Variable, overload_name
 from gpu.errors import Code, Failure
 
+OVERLOAD = "__overload"
+"""With a number, what tells the overloads of a kernel apart in its source."""
+
 _demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-_demangle.restype = ctypes.c_char_p  # Never freed: the process ends with its one compile.
+_demangle.restype = (
+    ctypes.c_char_p
+)  # Never freed: a compile ends its process, and others ask seldom.
 
 
 def demangle(symbol: str) -> str | None:
@@ -23,7 +28,7 @@ def cpp_name(symbol: str) -> str:
     """A kernel's or a variable's name as a pipeline would spell it."""
     text = (demangle(symbol) or symbol).replace("(anonymous namespace)::", "")
     name = split_outside_brackets(text.removeprefix("void "), "(")[0]
-    return re.sub(r"_(GLOBAL__N|INTERNAL)_\w+::|\[abi:[^]]*]", "", name)
+    return re.sub(rf"_(GLOBAL__N|INTERNAL)_\w+::|\[abi:[^]]*]|{OVERLOAD}\d+", "", name)
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:
@@ -37,7 +42,7 @@ def split_outside_brackets(text: str, separator: str) -> list[str]:
 
 
 def look_up(
-    unit: Ptx, entries: Collection[str], variables: Mapping[str, Variable]
+    unit: Ptx | Cubin, entries: Collection[str], variables: Mapping[str, Variable]
 ) -> tuple[dict[str, str], dict[str, Variable]]:
     """The symbol of each kernel that `unit` asks for, and each of its variables, by name."""
     kernels: dict[str, str] = {}

@@ -26,7 +26,7 @@ _OPTION = re.compile(
     "--?(" + "|".join([*(name + value for name, value in _PASSED_ON.items()), *_ALWAYS_ON]) + ")"
 )
 _MACRO = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
-_FILE = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
+_FILE = re.compile(r"(\.\./)*\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 _CPP_NAME = re.compile(r"(?!.*(//|/\*))(::)?[^\W\d][\w:]*( *<[\w:<>,&*/%+\-()\[\]'. ]*>[\w:]*)?")
 _LONGEST_NAME = 1000
 

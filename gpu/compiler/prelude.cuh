@@ -7,6 +7,10 @@
 #define __host__
 #endif
 
+// No host code runs here, so nothing could tell the difference.
+#undef __managed__
+#define __managed__ __device__
+
 // The same types as in libcu++, which declares them again.
 typedef signed char int8_t, int_least8_t, int_fast8_t;
 typedef short int16_t, int_least16_t, int_fast16_t;

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 
 import msgspec
 
@@ -26,8 +28,14 @@ _WARM_UP = Source("__global__ void warm(float* x) { *x = expf(*x); }", ("warm",)
 
 def serve(control: socket.socket) -> None:
     """Each message on `control` carries a socket, over which one compile takes place."""
-    toolchain = Toolchain()
-    toolchain.compile(_WARM_UP, 90)
+    try:
+        toolchain = Toolchain()
+        toolchain.compile(_WARM_UP, 90)
+    except Exception as error:  # One compile is told why, and the next starts a new process.
+        for descriptor in socket.recv_fds(control, 1, 1)[1]:
+            control.close()
+            _refuse(socket.socket(fileno=descriptor), error)
+        return
     requests = msgspec.msgpack.Decoder(Request)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -36,7 +44,12 @@ def serve(control: socket.socket) -> None:
     parent = os.getpid()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as channel:
-            if os.fork() == 0:
+            try:
+                child = os.fork() == 0
+            except OSError as error:
+                _refuse(channel, error)
+                continue
+            if child:
                 try:
                     die_with(parent)
                     control.close()
@@ -45,20 +58,28 @@ def serve(control: socket.socket) -> None:
                     os._exit(0)
 
 
+def _refuse(channel: socket.socket, error: Exception) -> None:
+    with channel, suppress(OSError):
+        read_to_end(channel)
+        channel.sendall(DEADLINE.pack(0) + msgspec.msgpack.encode(_refusal(error)))
+
+
 def _compile(toolchain: Toolchain, request: Request, channel: socket.socket) -> None:
     channel.sendall(DEADLINE.pack(time.monotonic() + request.seconds))
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # Keeps a crash out of the server's log.
     try:
         confine(toolchain.nvrtc.include_folder, seconds=request.seconds, memory=request.memory)
         reply = Reply(toolchain.compile(request.unit, request.arch))
-    except Failure as failure:
-        reply = Reply(refusal=Refusal.of(failure))
     except Exception as error:
-        reply = Reply(
-            refusal=Refusal.of(Failure(Code.PtxGeneration, f"the compiler met {error!r}"))
-        )
+        reply = _refusal(error)
     channel.sendall(msgspec.msgpack.encode(reply))
     channel.close()
+
+
+def _refusal(error: Exception) -> Reply:
+    without_folders = re.sub(r"/[\w./+-]*/", "", repr(error)[:1000])
+    unexpected = Failure(Code.PtxGeneration, f"the compiler met {without_folders}")
+    return Reply(refusal=Refusal.of(error if isinstance(error, Failure) else unexpected))
 
 
 if __name__ == "__main__":

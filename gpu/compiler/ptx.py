@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Set
 from functools import cached_property
 
-from gpu.compiler.binary import Binary, Ptx, Signature, Variable
+from gpu.compiler.binary import Binary, Ptx, Signature, Unit, Variable
 from gpu.compiler.declarations import malformed, read_declarations, without_comments
 from gpu.compiler.effects import ModuleEffects
 from gpu.compiler.names import look_up
@@ -17,6 +17,7 @@ HEADER = re.compile(
 )
 TARGET = re.compile(r"(?:sm|compute)_(\d{2,3})([af]?)")
 
+_TARGETS = re.compile(r"\.target\s+\w+(\s*,\s*\w+)*")
 _DEBUG_TARGET = re.compile(r"(\.target\b[^\n]*?),\s*debug\b")
 _GRID_WORKSPACE = re.compile(r"%envreg[12]\b")
 """Where the driver puts the address of a cooperative launch's barrier."""
@@ -55,13 +56,16 @@ class PtxModule:
             writes=frozenset(effects.writes),
         )
 
-    def select(self, kernels: Mapping[str, Signature], variables: Mapping[str, Variable]) -> Binary:
-        """A binary of these and what they use, with no cubin yet. Given none, it keeps all."""
+    def select(
+        self, unit: Unit, kernels: Mapping[str, Signature], variables: Mapping[str, Variable]
+    ) -> Binary:
+        """A binary of these and what they use, with no cubin yet."""
         asked = {variable.symbol for variable in variables.values()}
         written = {symbol for kernel in kernels.values() for symbol in kernel.writes}
         others = {symbol: self.variables[symbol] for symbol in sorted(written - asked)}
         roots = asked | written | {kernel.symbol for kernel in kernels.values()}
-        text = self._only(self._effects.reachable(*roots)) if roots else self._text
+        whole = not (unit.kernels or unit.variables)
+        text = self._text if whole else self._only(self._effects.reachable(*roots))
         return Binary(b"", text, kernels, {**others, **variables})
 
     def _only(self, kept: Set[str]) -> str:
@@ -87,9 +91,12 @@ def read_ptx(unit: Ptx, arch: int) -> Binary:
         line = ptx.count("\n", 0, stray.start()) + 1
         raise malformed(f"U+{ord(stray[0]):04X} may stand only in a comment", line)
     _check_header(ptx, arch)
+    if ".address_size" not in ptx:  # The assembler knows only this one.
+        ptx = _TARGETS.sub(r"\g<0> .address_size 64", ptx, count=1)
     module = PtxModule(ptx)
     kernels, variables = look_up(unit, module.entries, module.variables)
-    return module.select({n: module.signature(symbol) for n, symbol in kernels.items()}, variables)
+    signatures = {name: module.signature(symbol) for name, symbol in kernels.items()}
+    return module.select(unit, signatures, variables)
 
 
 def _check_header(ptx: str, arch: int) -> None:
@@ -100,7 +107,7 @@ def _check_header(ptx: str, arch: int) -> None:
         raise Failure(
             Code.InvalidTarget, f"PTX for {target} does not run on sm_{arch}", target=target
         )
-    if not re.search(r"\.address_size\s+64\b", ptx):
+    if re.search(r"\.address_size\s+(?!\s|64\b)", ptx):
         raise malformed("it must declare .address_size 64")
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import hashlib
-import os
+import resource
 import socket
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -24,10 +27,18 @@ from gpu.process.child import spawn
 
 _START_SECONDS = 60
 """How long the compiler process may take to start, on top of the limit for a compile."""
+_SHARES = 4
+_SMALLEST_SHARE = 512 << 20
+_SHORTAGES = {
+    errno.EMFILE: "Raise `ulimit -n`, or have fewer connections open.",
+    errno.ENFILE: "Raise the system's fs.file-max.",
+    errno.ENOMEM: "Free memory on the host, or raise `ulimit -v`.",
+    errno.EAGAIN: "Raise `ulimit -u`, or the container's limit on processes.",
+}
 
 
 class Compiler:
-    """Blocking, and safe to call from many threads."""
+    """Blocking, and safe to call from many threads. All its compiles together have `memory`."""
 
     def __init__(self, cache_dir: Path, *, timeout: float, memory: int, cache_limit: int) -> None:
         self.compiles = 0
@@ -35,7 +46,8 @@ class Compiler:
         self._timeout = float(timeout)
         self._memory = int(memory)
         self._cache = DiskCache(cache_dir / "nvrtc", cache_limit)
-        self._slots = threading.Semaphore(max(4, len(os.sched_getaffinity(0))))
+        self._share = max(self._memory // _SHARES, min(self._memory, _SMALLEST_SHARE))
+        self._budget = _Budget(self._memory)
         self._lock = threading.Lock()
         self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
         self._process: _Process | None = None
@@ -43,20 +55,28 @@ class Compiler:
 
     def start(self) -> None:
         """Warms the compiler process up in the background. Optional."""
-        with self._lock:
+        with self._lock, suppress(OSError):  # The first compile will say what is wrong.
             self._running()
 
     def compile(self, unit: Unit, arch: int) -> Binary:
         if isinstance(unit, Source):
             check_source(unit)
+        try:
+            return self._cached(unit, arch)
+        except OSError as error:
+            detail = f"the compiler could not be started: {error.strerror}"
+            if hint := _SHORTAGES.get(error.errno or 0):
+                raise Failure(Code.Overloaded, detail, hint=hint, stage="compile") from error
+            raise Failure(Code.Io, detail, stage="compile") from error
+
+    def _cached(self, unit: Unit, arch: int) -> Binary:
         digest = hashlib.sha256(_toolchain() + msgspec.msgpack.encode((unit, arch))).hexdigest()
         with self._lock:
             turn = self._turns.setdefault(digest, threading.Semaphore())
         with turn:  # Those who want the same code wait here, then find it in the cache.
             if cached := self._cache.get(digest):
                 return msgspec.msgpack.decode(cached, type=Binary)
-            with self._slots:
-                binary = self._compile(Request(unit, arch, self._timeout, self._memory))
+            binary = self._within_budget(unit, arch)
             self._cache.put(digest, msgspec.msgpack.encode(binary))
             return binary
 
@@ -74,16 +94,28 @@ class Compiler:
             self._process = _Process()
         return self._process
 
-    def _compile(self, request: Request) -> Binary:
+    def _within_budget(self, unit: Unit, arch: int) -> Binary:
+        """Tries with a share of the memory. The rare compile that needs more runs again alone."""
         with self._lock:
             self.compiles += 1
+        if self._share < self._memory:
+            try:
+                with self._budget.taking(self._share):
+                    return self._compile(Request(unit, arch, self._timeout, self._share))
+            except Failure as failure:
+                if failure.code is not Code.PtxGeneration:
+                    raise
+        with self._budget.taking(self._memory):
+            return self._compile(Request(unit, arch, self._timeout, self._memory))
+
+    def _compile(self, request: Request) -> Binary:
         # A process that died while idle is no fault of this source.
         answer = self._exchange(request) or self._exchange(request)
         if not answer:
             raise Failure(
                 Code.PtxGeneration,
                 "the compiler process did not start",
-                hint="The server's log says why.",
+                hint=_about_address_space() or "The server's log says why.",
             )
         try:
             reply = msgspec.msgpack.decode(answer[DEADLINE.size :], type=Reply)
@@ -92,7 +124,10 @@ class Compiler:
         if reply.binary:
             return reply.binary
         if reply.refusal:
-            raise reply.refusal.failure()
+            failure = reply.refusal.failure()
+            if failure.code is Code.PtxGeneration:
+                failure.hint = _about_address_space() or failure.hint
+            raise failure
         raise self._explain_death(*DEADLINE.unpack_from(answer))
 
     def _exchange(self, request: Request) -> bytes:
@@ -107,7 +142,10 @@ class Compiler:
                 channel.sendall(msgspec.msgpack.encode(request))
                 channel.shutdown(socket.SHUT_WR)
                 return read_to_end(channel)
-        except OSError:
+        except OSError as error:
+            # Others may be compiling, and a shortage here is no reason to stop their process.
+            if error.errno in _SHORTAGES:
+                raise
             if process:
                 with self._lock:
                     process.stop()
@@ -118,6 +156,7 @@ class Compiler:
             return Failure(
                 Code.PtxGeneration,
                 f"the compiler crashed, or needed more than its {in_bytes(self._memory)} of memory",
+                hint=_about_address_space(),
             )
         return Failure(
             Code.Timeout,
@@ -128,15 +167,37 @@ class Compiler:
         )
 
 
+class _Budget:
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._returned = threading.Condition()
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        with self._returned:
+            self._returned.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._returned:
+                self._free += size
+                self._returned.notify_all()
+
+
 class _Process:
     def __init__(self) -> None:
         self.stopped = False
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
         with theirs:
-            self._child: subprocess.Popen[bytes] = spawn(
-                "gpu.compiler.process", str(theirs.fileno()), fds=[theirs.fileno()]
-            )
+            try:
+                self._child: subprocess.Popen[bytes] = spawn(
+                    "gpu.compiler.process", str(theirs.fileno()), fds=[theirs.fileno()]
+                )
+            except OSError:
+                self._control.close()
+                raise
 
     def fork(self) -> socket.socket:
         """A channel to a new copy of the process, which waits for one request."""
@@ -156,10 +217,18 @@ class _Process:
         self._child.wait()
 
 
+def _about_address_space() -> str | None:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return f"Raise `ulimit -v`, which leaves a process {in_bytes(limit)} of address space."
+
+
 @functools.cache
 def _toolchain() -> bytes:
     """Changes whenever the same source might compile to something else."""
     wheels = ("cuda-nvrtc", "cuda-cccl", "cuda-crt", "cuda-runtime", "curand", "nvjitlink")
-    versions = " ".join(metadata.version(f"nvidia-{wheel}") for wheel in wheels)
+    # First, since `metadata` takes a folder that it cannot open for one with no packages.
     files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+    versions = " ".join(metadata.version(f"nvidia-{wheel}") for wheel in wheels)
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).digest()

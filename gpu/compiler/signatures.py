@@ -53,6 +53,17 @@ _LANES = {
     "double": "float64",
 }
 _VECTOR = re.compile(rf"({'|'.join(_LANES)})([1-4])(?:_16a|_32a)?")
+_COMPLEX = re.compile(r"(?:\w+::)*complex<(float|double|__half|__nv_bfloat16)>")
+_TYPEDEFS = {
+    **{name: name for name in _SCALARS.values() if name != "char"},
+    **{f"{sign}int{bits}_t": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "unsigned": "uint32",
+    "size_t": "uint64",
+    "ptrdiff_t": "int64",
+    "half": "float16",
+}
+_QUALIFIER = re.compile(r"\b(const|volatile|__restrict__|__restrict|restrict)\b")
+_OPAQUE = re.compile(r"void|(struct|class)( [\w:]+)?")
 
 
 def probe_of(kernel: str) -> str:
@@ -79,15 +90,49 @@ def parameters_of(probe: str, sizes: Sequence[int]) -> tuple[Parameter, ...]:
 
 def _parameter(description: str, size: int) -> Parameter:
     declared, element, pointer, const, alignment = _template_arguments(description)
-    dtype, lanes = _SCALARS.get(element), 1
-    if vector := _VECTOR.fullmatch(element):
-        dtype, lanes = _LANES[vector[1]], int(vector[2])
-    elif pointer == "true" and element.endswith("*"):
+    dtype, lanes = _element(element)
+    if pointer == "true" and element.endswith("*"):
         dtype = "uint64"  # A table of addresses, which only a kernel can fill.
+    elif pointer == "false" and element == "dim3":
+        dtype, lanes = "uint32", 3
     spelling = re.sub(r"^([^*&(]+) const(?=[*&]| \(| volatile)", r"const \1", declared)
     return Parameter(
         size, spelling, pointer == "true", const == "true", dtype, lanes, int(alignment)
     )
+
+
+def _element(name: str) -> tuple[str | None, int]:
+    """The dtype and the lanes of a type that is no pointer."""
+    if vector := _VECTOR.fullmatch(name):
+        return _LANES[vector[1]], int(vector[2])
+    if number := _COMPLEX.fullmatch(name):
+        return _SCALARS[number[1]], 2
+    return _SCALARS.get(name), 1
+
+
+def parse_signature(text: str) -> tuple[Parameter, ...]:
+    """Parameters as a user lists them, in C. A struct has size 0. Raises ValueError."""
+    listed = text.strip().removeprefix("(").removesuffix(")")
+    return tuple(map(_declared, split_outside_brackets(listed, ","))) if listed.strip() else ()
+
+
+def _declared(text: str) -> Parameter:
+    base, pointer, rest = text.partition("*")
+    words = _QUALIFIER.sub("", base).split()
+    # With no star, the last word may be the parameter's name.
+    for name in [" ".join(words)] if pointer else [" ".join(words), " ".join(words[:-1])]:
+        dtype, lanes = (_TYPEDEFS[name], 1) if name in _TYPEDEFS else _element(name)
+        if dtype or _OPAQUE.fullmatch(name):
+            break
+    else:
+        raise ValueError(f"{text.strip()[:80]!a} is not a type such as int, const float* or struct")
+    width = 0 if dtype is None else int(re.sub(r"\D", "", dtype) or 8) // 8
+    if not pointer:
+        return Parameter(width * lanes, text.strip(), dtype=dtype, lanes=lanes)
+    if "*" in rest:
+        return Parameter(8, text.strip(), True, False, "uint64", 1, 8)
+    alignment = max(width, 1) if lanes == 3 else min(max(width * lanes, 1), 16)
+    return Parameter(8, text.strip(), True, "const" in base.split(), dtype, lanes, alignment)
 
 
 def _template_arguments(text: str) -> list[str]:

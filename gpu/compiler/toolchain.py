@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from gpu.compiler.assembler import AssemblyError, assemble
-from gpu.compiler.binary import Binary, Ptx, Source, Unit
+from gpu.compiler.binary import Binary, Cubin, Ptx, Source, Unit
+from gpu.compiler.compilation import Compilation
 from gpu.compiler.diagnostics import compile_failure, diagnostic_at
+from gpu.compiler.draft import Draft
+from gpu.compiler.fatbin import read_cubin
 from gpu.compiler.lines import source_line
-from gpu.compiler.nvrtc import Nvrtc, user_files
+from gpu.compiler.nvrtc import Nvrtc
 from gpu.compiler.options import assembler_options
 from gpu.compiler.ptx import read_ptx
 from gpu.errors import Code, Failure
@@ -17,25 +20,32 @@ class Toolchain:
         self.nvrtc = Nvrtc()
 
     def compile(self, unit: Unit, arch: int) -> Binary:
-        return self._source(unit, arch) if isinstance(unit, Source) else _ptx(unit, arch)
+        if isinstance(unit, Source):
+            return self._source(unit, arch)
+        code = read_cubin(unit, arch) if isinstance(unit, Cubin) else unit
+        return _ptx(code, arch) if isinstance(code, Ptx) else code
 
     def _source(self, source: Source, arch: int) -> Binary:
-        binary = self.nvrtc.compile(source, arch)
+        draft = Draft(source, self.nvrtc.has_header)
+        binary = Compilation(self.nvrtc, source, draft, arch).run()
         try:
             return assemble(binary, arch, assembler_options(source), trust_waits=source.trust_waits)
         except AssemblyError as error:
-            lines = {name: text.split("\n") for name, text in user_files(source).items()}
+            lines = {name: text.split("\n") for name, text in draft.original.items()}
             diagnostics = []
             for line, message in error.rejections:
                 file, number = source_line(binary.ptx, line or 0, lines) or (None, 0)
                 diagnostics.append(diagnostic_at(file, number, message, lines))
             log = "\n".join(rejection.message for rejection in error.rejections)
-            raise compile_failure(diagnostics, log) from None
+            raise compile_failure(draft.with_causes(diagnostics), log, draft.skipped) from None
 
 
 def _ptx(unit: Ptx, arch: int) -> Binary:
+    binary = read_ptx(unit, arch)
     try:
-        return assemble(read_ptx(unit, arch), arch)
+        return assemble(binary, arch)
     except AssemblyError as error:
+        if all("requires ABI" in message for _, message in error.rejections):
+            return binary  # A function with several results cannot be linked; the driver takes it.
         log = [f"line {line}: {message}" if line else message for line, message in error.rejections]
         raise Failure(Code.PtxLoad, f"the PTX is malformed: {log[0]}", log="\n".join(log)) from None

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 from gpu.errors import Failure
 from gpu.pipeline.expressions import Expression
+from gpu.pipeline.formulas import Formula
+from gpu.pipeline.geometry import Geometry
 from gpu.pipeline.model import Scalar
 from gpu.pipeline.modules import Kernel
-from gpu.pipeline.plan import Address, Copy, Fill, Home, Launch, Operand, Product, Values
-from gpu.pipeline.sizes import Check, Count, Geometry, ProductSizes, value_of
+from gpu.pipeline.plan import (
+    Address,
+    Copy,
+    Fill,
+    Home,
+    Launch,
+    Op,
+    Operand,
+    Patched,
+    Product,
+    Struct,
+    Values,
+)
+from gpu.pipeline.sizes import Check, Count, ProductSizes, float_of, value_of
 from gpu.pipeline.types import DTYPES, DType, encode
 
 
@@ -33,7 +47,7 @@ class Place(NamedTuple):
 class Number(NamedTuple):
     """A value that depends on the request, and the type that it is passed as."""
 
-    value: Expression | Scalar
+    value: Expression | Scalar | Formula
     dtype: DType
     field: str
     signless: bool = False
@@ -46,13 +60,38 @@ class Number(NamedTuple):
     def resolve(self, values: Values) -> bytes:
         if isinstance(self.value, Scalar):
             return encode(values[self.value.name], self.dtype, self.field)
+        if isinstance(self.value, Formula):
+            return encode(float_of(self.value, values, self.field), self.dtype, self.field)
         number = value_of(self.value, values, self.field)
         dtype = DTYPES[self.dtype.name[1:]] if self.signless and number < 0 else self.dtype
         return encode(number, dtype, self.field)
 
 
-Op: TypeAlias = Launch | Copy | Fill
-Slot: TypeAlias = bytes | Place | Number
+class Packed(NamedTuple):
+    """A struct or a vector of which some parts depend on the request, or are addresses."""
+
+    data: bytes
+    numbers: tuple[tuple[int, Number], ...]
+    places: tuple[tuple[int, Place], ...]
+    """Each of these two goes into `data` at that offset."""
+    read_only: tuple[int, ...] = ()
+
+    @property
+    def names(self) -> frozenset[str]:
+        names = [number.names for _, number in self.numbers]
+        return frozenset[str]().union(*names, *(place.names for _, place in self.places))
+
+    def resolve(self, values: Values) -> bytes | Struct:
+        data = bytearray(self.data)
+        for offset, number in self.numbers:
+            data[offset : offset + number.dtype.itemsize] = number.resolve(values)
+        if not self.places:
+            return bytes(data)
+        addresses = tuple([(offset, place.resolve(values)) for offset, place in self.places])
+        return Struct(bytes(data), addresses, self.read_only)
+
+
+Slot: TypeAlias = bytes | Place | Number | Packed
 Measure: TypeAlias = Count | Geometry | ProductSizes
 
 
@@ -96,9 +135,11 @@ class Action:
             failure.step = self.step
             raise
 
-    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Op:
+    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Patched:
         """`op`, which was made from `captured`, at the same sizes for other `scalars`."""
-        return self.make({**captured, **values}) or op
+        patched = self.make({**captured, **values}) or op
+        assert not isinstance(patched, Product), "all that it depends on is in the key"
+        return patched
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -125,9 +166,10 @@ class LaunchAction(Action):
             check.verify(values)
         args = tuple([arg if isinstance(arg, bytes) else arg.resolve(values) for arg in self.args])
         name, module, signature, *_ = self.kernel
-        return Launch(module, signature.symbol, name, *sizes, args, self.read_only, signature.waits)
+        modes = signature.waits, self.geometry.cooperative, self.geometry.cluster
+        return Launch(module, signature.symbol, name, *sizes, args, self.read_only, *modes)
 
-    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Op:
+    def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Patched:
         """Evaluates no more than it must, since a replay waits for it."""
         assert isinstance(op, Launch)
         values, args = {**captured, **values}, list(op.args)
@@ -168,8 +210,7 @@ class ProductAction(Action):
         (m, n, k, batch), leading, strides, _ = shape
         addresses = [place.resolve(values) for place in self.places]
         target, left, right = map(Operand, addresses, leading, strides, self.transposed)
-        op = Product(target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32)
-        return cast(Op, op)
+        return Product(target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gpu.driver.interface import LaunchLimits
+from gpu.compiler.binary import Variable
+from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 from gpu.pipeline.actions import (
     Action,
@@ -16,13 +17,14 @@ from gpu.pipeline.actions import (
     FillAction,
     LaunchAction,
     Number,
+    Packed,
     Place,
     ProductAction,
     Slot,
     Task,
     Unroll,
 )
-from gpu.pipeline.arguments import Arguments, Window, holds, number_as, window_of
+from gpu.pipeline.arguments import Arguments, Window, holds, number_as, window_of, written_by
 from gpu.pipeline.expressions import (
     ONE,
     ZERO,
@@ -34,6 +36,7 @@ from gpu.pipeline.expressions import (
     names_in,
     product,
 )
+from gpu.pipeline.geometry import Geometry
 from gpu.pipeline.model import (
     STATUS,
     ChoiceStep,
@@ -41,7 +44,6 @@ from gpu.pipeline.model import (
     FillStep,
     IfStep,
     KernelStep,
-    Origin,
     Parsed,
     ProductStep,
     Reference,
@@ -55,9 +57,10 @@ from gpu.pipeline.model import (
     walk,
 )
 from gpu.pipeline.modules import FILL64, TEST_IF, TEST_WHILE, Modules
+from gpu.pipeline.overloads import choose, parameters_for
 from gpu.pipeline.plan import Alarm, Home
 from gpu.pipeline.problems import Problems, child
-from gpu.pipeline.sizes import Check, Count, Geometry, ProductSizes, open_checks
+from gpu.pipeline.sizes import Check, Count, ProductSizes, open_checks
 from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
 
 _Part = TypeVar("_Part")
@@ -70,20 +73,18 @@ def writes_of(step: Step, modules: Modules) -> Set[str]:
         return {step.target.tensor}
     if not isinstance(step, KernelStep):
         return set()
-    parameters = modules.kernel(step.origin, step.kernel, step.label).signature.parameters
-    Arguments(step.kernel, step.label, {}).check_count(parameters, len(step.args))
-    return step.writes | {
-        arg.tensor
-        for arg, parameter in zip(step.args, parameters, strict=True)
-        if isinstance(arg, Reference) and not parameter.const and arg.tensor not in step.reads
-    }
+    overloads = modules.overloads(step)
+    candidates = (parameters_for(step, each.signature) for each in overloads[:1])
+    if len(overloads) > 1:  # The choice needs the tensors' types, which lowering may add.
+        candidates = (each.signature.parameters for each in overloads)
+    return {name for parameters in candidates for name in written_by(step, parameters)}
 
 
 class Binder:
-    def __init__(self, parsed: Parsed, modules: Modules, limits: LaunchLimits) -> None:
+    def __init__(self, parsed: Parsed, modules: Modules, device: DeviceInfo) -> None:
         self._parsed = parsed
         self._modules = modules
-        self._limits = limits
+        self._device = device
         self._problems = Problems()
         self._windows: dict[Reference, Window] = {}
         self._geometries: dict[Geometry, Geometry] = {}
@@ -91,6 +92,8 @@ class Binder:
         self._variables: set[str | None] = set()
         self.alarms = list(parsed.alarms)
         self.hidden: dict[str, Tensor] = {}
+        self.by_value: set[str] = set()
+        """The input tensors whose elements some kernel gets as an argument."""
         self.exclusive = False
         """Whether a replay changes module variables."""
 
@@ -101,7 +104,8 @@ class Binder:
         for name in parsed.outputs:
             if name not in self._written:
                 self._problems.add(child("/outputs", name), f"no step writes the output '{name}'")
-        self.tasks = (*self._set_variables(), *self._tasks(parsed.steps))
+        tasks = self._tasks(parsed.steps)
+        self.tasks = (*self._set_variables(), *tasks)
         self._problems.raise_if_any()
         if self.alarms:
             self.hidden[STATUS] = self._tensors[STATUS]
@@ -156,31 +160,29 @@ class Binder:
                 yield self._decision(step)
 
     def _launch(self, step: KernelStep) -> LaunchAction:
-        kernel = self._modules.kernel(step.origin, step.kernel, step.label)
-        arguments = Arguments(step.kernel, step.label, self._parsed.inputs)
-        tensors: dict[int, str] = {}
-        for index, parameter in enumerate(kernel.signature.parameters):
-            if isinstance(arg := step.args[index], Reference):
-                arguments.add_tensor(parameter, arg, self._window(arg))
-                tensors[index] = arg.tensor
-            else:
-                arguments.add_value(parameter, arg)
-        written = writes_of(step, self._modules)
-        geometry = Geometry(
-            *(step.grid, step.block, step.covers, step.shared),
-            *(kernel.signature, self._limits, step.kernel, step.label),
-        )
+        inputs = self._parsed.inputs
+        overload = choose(step, self._modules.overloads(step), inputs, self._window)
+        kernel = self._modules.use(step.kernel, overload)
+        parameters = parameters_for(step, kernel.signature)
+        arguments = Arguments(step, parameters, inputs, self._window)
+        for name in sorted(arguments.by_value & self._written):
+            detail = f"'{name}' goes by value, as the request sent it, so no step may write it"
+            self._problems.add(child(step.pointer, "args"), detail)
+        self.by_value |= arguments.by_value
+        written = written_by(step, parameters)
+        slots = [_protected(slot, written) for slot in arguments.slots]
+        geometry = Geometry.of(step, kernel.signature, self._device)
         if (known := self._geometries.setdefault(geometry, geometry)) is geometry:
             geometry.check_fixed_sizes()
         return LaunchAction(
             step=step.label,
             kernel=kernel,
             geometry=known,
-            args=tuple(map(self._share, arguments.slots)),
-            read_only=tuple(index for index, name in tensors.items() if name not in written),
+            args=tuple(map(self._share, slots)),
+            read_only=_unwritten(slots, written),
             requires=open_checks(step.requires, step.label),
             checks=open_checks(arguments.requirements, step.label),
-            reads=self._share(kernel.reads.union(tensors.values())),
+            reads=self._share(kernel.reads.union(arguments.tensors)),
             # Alarms are raised by an atomic, so their order does not matter.
             writes=self._share(kernel.writes | written - {STATUS}),
             overwrites=step.overwrites,
@@ -224,10 +226,10 @@ class Binder:
     def _support(
         self, name: str, step: str | None, threads: Expression, *args: Slot
     ) -> LaunchAction:
-        kernel = self._modules.kernel(Origin.SUPPORT, name, step)
+        kernel = self._modules.support(name)
         block = ONE if threads == ONE else integer(256)
-        sizes = (threads,), (block,), True, ZERO
-        geometry = Geometry(*sizes, kernel.signature, self._limits, name, step)
+        sizes = (threads,), (block,), True, ZERO, None, False
+        geometry = Geometry(*sizes, kernel.signature, self._device, name, step)
         return LaunchAction(step=step, kernel=kernel, geometry=geometry, args=args)
 
     def _copies(self, step: CopyStep) -> Iterator[Task]:
@@ -324,11 +326,7 @@ class Binder:
         """Each replay starts with them at their initial or `symbols` values."""
         modules, setters = self._modules, {}
         changing = set(modules.written)
-        for symbol, filler in self._parsed.symbols.items():
-            if (found := modules.variable(symbol)) is None:
-                self._problems.add(child("/symbols", symbol), f"no variable {brief(symbol)}")
-                continue
-            name, variable = found
+        for name, variable, symbol, filler in self._symbols():
             dtype = (self._tensors.get(filler) or self._parsed.inputs[filler]).dtype
             if not holds(variable.dtype, dtype):
                 failure = misfit(filler, f"of {variable.dtype}, to fill '{symbol}'", dtype.name)
@@ -343,6 +341,16 @@ class Binder:
                 initial = self._variable(Home.INITIAL, name)
                 yield _copy(self._variable(Home.VARIABLE, name), initial, None)
         yield from setters.values()
+
+    def _symbols(self) -> Iterator[tuple[str, Variable, str, str]]:
+        """Each variable that is filled: its name here, itself, its key, and what fills it."""
+        for at, module in self._parsed.modules.items():
+            holder = child("/modules", at) if at else ""
+            for symbol, filler in module.symbols.items():
+                if not (found := self._modules.variables_named(at, symbol)):
+                    pointer = child(holder, "symbols", symbol)
+                    self._problems.add(pointer, f"no variable {brief(symbol)}")
+                yield from ((name, variable, symbol, filler) for name, variable in found.items())
 
     def _variable(self, home: Home, name: str) -> Window:
         size = integer(self._modules.variables[name].size)
@@ -361,6 +369,17 @@ class Binder:
         fits = Requirement(source.size, None, variable.size, filler, what)
         target = variable._replace(whole=source.size == variable.size)
         return _copy(target, source, None, open_checks([fits], None))
+
+
+def _unwritten(slots: Iterable[Slot], written: Set[str]) -> tuple[int, ...]:
+    places = ((index, slot) for index, slot in enumerate(slots) if isinstance(slot, Place))
+    return tuple(index for index, place in places if place.name not in written)
+
+
+def _protected(slot: Slot, written: Set[str]) -> Slot:
+    if not isinstance(slot, Packed):
+        return slot
+    return slot._replace(read_only=_unwritten((place for _, place in slot.places), written))
 
 
 def _copy(

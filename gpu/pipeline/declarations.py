@@ -14,7 +14,7 @@ from gpu.pipeline.types import DType, is_float, is_integer, to_array, to_scalar
 
 _RESERVED = "__metadata__"  # A safetensors reply could not hold it.
 _TENSOR = "a tensor, not an integer: write a dim for its size, or a slice for a part of it"
-_FLOAT = "a float scalar, so it can only stand alone: do the arithmetic in a kernel or compute step"
+_FLOAT = "a float scalar, but an integer is needed here"
 _BOOL = "a bool scalar, so it can only stand alone: declare it as an integer"
 _MACRO = "a macro, which only the compiler sees: write its value here"
 

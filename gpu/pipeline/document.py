@@ -7,17 +7,16 @@ import json
 import re
 from typing import Any
 
-from gpu.compiler.binary import Source
-from gpu.compiler.options import check_cpp_name, check_define, check_file_name, check_option
 from gpu.pipeline import schema
+from gpu.pipeline.code import read_modules
 from gpu.pipeline.declarations import Declarations
 from gpu.pipeline.model import Parsed
 from gpu.pipeline.plan import Values
-from gpu.pipeline.problems import Problems, did_you_mean, invalid
+from gpu.pipeline.problems import Problems, invalid
 from gpu.pipeline.reading import Item
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.steps import StepReader
-from gpu.pipeline.stored import BlobPath, Fields
+from gpu.pipeline.stored import BlobPath
 from gpu.pipeline.types import DTYPES, brief, to_scalar
 
 __all__ = ["check_name", "digest_of", "json_schema", "parse"]
@@ -53,19 +52,19 @@ def parse(
     problems = Problems()
     fields = Item(document, "", problems).fields(schema.DOCUMENT, "steps")
     declared = Declarations(fields, blob_path)
-    reader = StepReader(declared, max_steps=max_nodes, max_depth=max_depth, has_ptx="ptx" in fields)
+    name = _name(fields["name"]) if "name" in fields else None
+    modules = read_modules(fields, declared)
+    reader = StepReader(declared, modules, max_steps=max_nodes, max_depth=max_depth)
     parsed = Parsed(
-        name=_name(fields["name"]) if "name" in fields else None,
+        name=name,
         device=_device(fields["device"]) if "device" in fields else None,
-        source=_source(fields),
-        ptx=fields["ptx"].text() if "ptx" in fields else None,
+        modules=modules,
         dims=tuple(declared.dims),
         inputs=declared.inputs,
         outputs=declared.outputs,
         buffers=declared.buffers,
         constants=declared.constants,
         state=declared.state,
-        symbols=_symbols(fields, declared),
         steps=reader.steps(fields.get("steps")),
         warm=_warm(fields["warm"], declared) if "warm" in fields else (),
         checkpoint=declared.checkpoint,
@@ -94,57 +93,6 @@ def _stack(item: Item) -> int:
         return item.value
     item.refuse(f"a number of bytes from {schema.STACKS[0]} to {schema.STACKS[-1]}")
     return schema.DEFAULT_STACK
-
-
-def _source(fields: Fields) -> Source | None:
-    if "source" not in fields:
-        for key in ("headers", "defines", "options"):
-            if key in fields and fields[key].value:
-                fields[key].report(f"'{key}' needs 'source'")
-        return None
-    headers = fields["headers"].members() if "headers" in fields else {}
-    defines = fields["defines"].members() if "defines" in fields else {}
-    options = fields["options"].elements() if "options" in fields else []
-    return Source(
-        fields["source"].text(),
-        kernels=(),
-        headers={
-            name: item.text()
-            for name, item in headers.items()
-            if item.accept(check_file_name(name))
-        },
-        defines={name: _define(name, item) for name, item in defines.items()},
-        options=tuple(map(_option, options)),
-    )
-
-
-def _define(name: str, item: Item) -> str:
-    if isinstance(item.value, int | float):
-        text = brief(int(item.value) if isinstance(item.value, bool) else item.value)
-    else:
-        text = item.string() or ""
-    item.accept(check_define(name, text))
-    return text
-
-
-def _option(item: Item) -> str:
-    option = item.string()
-    if option is not None:
-        item.accept(check_option(option))
-    return option or ""
-
-
-def _symbols(fields: Fields, declared: Declarations) -> dict[str, str]:
-    members = fields["symbols"].members() if "symbols" in fields else {}
-    fillers = {n: None for n, kind in declared.sections.items() if kind in ("constants", "inputs")}
-    if members and "source" not in fields and "ptx" not in fields:
-        fields["symbols"].report("'symbols' needs 'source' or 'ptx'")
-    for variable, item in members.items():
-        if "ptx" not in fields:
-            item.accept(check_cpp_name(variable))
-        if (name := item.string()) is not None and name not in fillers:
-            item.report(f"{brief(name)} is not a constant or an input{did_you_mean(name, fillers)}")
-    return {variable: item.value for variable, item in members.items()}
 
 
 def _warm(item: Item, declared: Declarations) -> tuple[Values, ...]:

@@ -330,7 +330,7 @@ def from_ast(node: ast.expr, depth: int = 0) -> Expression:
         ):
             raise ExpressionError("write the size as in the tensor's type, such as n")
         case ast.Constant(value=float()):
-            raise ExpressionError("a float can only stand alone, and without quotes")
+            raise ExpressionError("it has a float where an integer is needed")
     raise ExpressionError(
         "only integers, names, + - * // % << >>, min, max, cdiv and clog2 are allowed"
     )

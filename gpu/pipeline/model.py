@@ -8,8 +8,9 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from gpu.compiler.binary import Source
+from gpu.compiler.binary import Dim3, Parameter, Unit
 from gpu.pipeline.expressions import ZERO, Expression, symbol
+from gpu.pipeline.formulas import Formula
 from gpu.pipeline.plan import Alarm, Contents, Values
 from gpu.pipeline.types import Array, DType
 
@@ -17,12 +18,20 @@ STATUS = "$status"
 """A hidden uint32[1] tensor that starts at 0. A kernel raises `alarms[k]` by
 `atomicCAS(status, 0, k + 1)`; steps that share it may still run side by side."""
 
+OWN_CODE = ""
+"""The name of the module that a document's own code members make."""
+
 Shape: TypeAlias = tuple[Expression, ...]
 
 
 def spell(dtype: DType, shape: Iterable[Expression | int]) -> str:
     """A type as documents write it, such as `float32[n, 3]`."""
     return f"{dtype.name}[{', '.join(map(str, shape))}]"
+
+
+def element_name(name: str, index: int) -> str:
+    """The hidden scalar that stands for one element of an input that goes by value."""
+    return f"${name}[{index}]"
 
 
 class Tensor(NamedTuple):
@@ -74,7 +83,32 @@ class Scalar(NamedTuple):
         return symbol(self.name).names
 
 
-Argument: TypeAlias = Reference | Scalar | Expression | float | bool | bytes | None
+Numeric: TypeAlias = Scalar | Expression | Formula | float | bool
+
+
+class Numbers(NamedTuple):
+    """One or more numbers side by side: a typed number, an array or a vector."""
+
+    values: tuple[Numeric, ...]
+    dtype: DType | None
+    """None to take the parameter's."""
+
+
+class Record(NamedTuple):
+    """A struct by value. A reference is a pointer, and so is None."""
+
+    members: tuple[Reference | Numbers | Record | bytes | None, ...]
+    alignment: int
+
+
+Argument: TypeAlias = Reference | Numeric | Numbers | Record | bytes | None
+
+
+class Module(NamedTuple):
+    units: tuple[Unit, ...]
+    """With no kernels or variables named yet."""
+    symbols: Mapping[str, str]
+    """The constant or input that fills each variable."""
 
 
 class Requirement(NamedTuple):
@@ -113,9 +147,16 @@ class KernelStep(_Step):
     grid: Shape
     """One to three sizes: in threads to cover if `covers`, else in blocks."""
     block: Shape
+    """Empty for the kernel's own, or else the default."""
     covers: bool = False
     shared: Expression = ZERO
+    cluster: Dim3 | None = None
+    cooperative: bool | None = None
+    """None leaves it to the kernel's code."""
     origin: Origin = Origin.USER
+    module: str = OWN_CODE
+    signature: tuple[Parameter, ...] | None = None
+    """The types that the step says its kernel has. A size of 0 is any."""
     reads: frozenset[str] = frozenset()
     writes: frozenset[str] = frozenset()
     """These two overrule what the signature says of a tensor."""
@@ -218,9 +259,8 @@ class Parsed:
 
     name: str | None
     device: str | None
-    source: Source | None
-    """Its `kernels` and `variables` are still empty."""
-    ptx: str | None
+    modules: Mapping[str, Module]
+    """`OWN_CODE` comes first."""
     dims: tuple[str, ...]
     inputs: Mapping[str, Input]
     outputs: Mapping[str, Tensor]
@@ -228,8 +268,6 @@ class Parsed:
     """A name that starts with `$` is hidden: no document can spell it."""
     constants: Mapping[str, Stored]
     state: Mapping[str, Stored]
-    symbols: Mapping[str, str]
-    """The constant or input that fills each module variable."""
     steps: tuple[Step, ...]
     warm: tuple[Values, ...]
     checkpoint: bool
@@ -266,11 +304,20 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
                 yield from walk(option)
 
 
+def references_in(arguments: Iterable[Argument]) -> Iterator[Reference]:
+    """Those inside structs too."""
+    for argument in arguments:
+        if isinstance(argument, Reference):
+            yield argument
+        elif isinstance(argument, Record):
+            yield from references_in(argument.members)
+
+
 def references(step: Step) -> tuple[Reference, ...]:
     """The tensors that a step names itself, outside its nested steps and `compute` text."""
     match step:
         case KernelStep():
-            return tuple(arg for arg in step.args if isinstance(arg, Reference))
+            return tuple(references_in(step.args))
         case ProductStep():
             return tuple(Reference(each.tensor) for each in (step.target, step.left, step.right))
         case CopyStep():

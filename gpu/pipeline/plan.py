@@ -127,7 +127,7 @@ class Launch(NamedTuple):
     grid: Dim3
     block: Dim3
     shared: int
-    args: tuple[bytes | Address | Condition, ...]
+    args: tuple[bytes | Address | Condition | Struct, ...]
     read_only: tuple[int, ...]
     waits: bool = False
     """Whether the kernel waits for those before it by itself, so that it may start early."""
@@ -175,6 +175,10 @@ class Fill(NamedTuple):
     elements: int
 
 
+Patched: TypeAlias = Launch | Copy | Fill
+Op: TypeAlias = Patched | Product
+
+
 class Conditional(NamedTuple):
     """A `while` or an `if`.
 
@@ -189,13 +193,13 @@ class Conditional(NamedTuple):
 
 
 class Node(NamedTuple):
-    op: Launch | Copy | Fill | Conditional
+    op: Op | Conditional
     after: tuple[int, ...]
     """The earlier nodes of its block that it waits for."""
     step: str | None
     """None for uploads, zeroing and downloads."""
     scalars: frozenset[str] = frozenset()
-    rebind: Callable[[Values], Launch | Copy | Fill] | None = None
+    rebind: Callable[[Values], Patched] | None = None
     """The op for other values of `scalars`, at the same key. Raises InvalidParameter."""
 
 

@@ -6,12 +6,14 @@ import hashlib
 import struct
 from collections.abc import Hashable, Iterable, Mapping
 
+import numpy as np
+
 from gpu.compiler.binary import Binary
 from gpu.errors import Code, Failure
 from gpu.pipeline.actions import Task
-from gpu.pipeline.expressions import names_in
+from gpu.pipeline.expressions import names_in, product
 from gpu.pipeline.graph_key import GraphKey, size_names
-from gpu.pipeline.model import STATUS, Parsed, ProductStep, Tensor, walk
+from gpu.pipeline.model import STATUS, Parsed, ProductStep, Tensor, element_name, spell, walk
 from gpu.pipeline.plan import (
     WORKSPACE,
     Address,
@@ -46,6 +48,7 @@ class Program:
         tasks: tuple[Task, ...],
         hidden: Mapping[str, Tensor],
         fresh: frozenset[str],
+        by_value: tuple[str, ...],
         alarms: tuple[Alarm, ...],
         modules: tuple[Binary, ...],
         variables: Mapping[str, ModuleVariable],
@@ -85,11 +88,22 @@ class Program:
         for name, tensor in self._lane.items():
             self._types.setdefault(tensor, []).append(name)
 
-        self.scalars = tuple(self._scalars)
+        self.by_value = by_value
+        """The input tensors that `check_scalars` needs too, since kernels get them by value."""
+        self._elements = {
+            element_name(name, index): self.inputs[name].dtype
+            for name in by_value
+            for index in range(product(parsed.tensors[name].shape).evaluate({}))
+        }
+        dtypes = {name: each.dtype for name, each in self._scalars.items()} | self._elements
+        self.scalars = tuple(dtypes)
+        """The scalar inputs, then hidden ones for the elements of `by_value`."""
         self.scalar_format = "<" + "".join(
             "d" if is_float(dtype) else "Q" if dtype.kind == "u" else "q"
-            for dtype, *_ in self._scalars.values()
+            for dtype in dtypes.values()
         )
+        self.guesses = bool(by_value) or any(e.default is None for e in self._scalars.values())
+        """Whether `placeholders` may have to make a value up."""
         sized = names_in(size for _, shape in self._types for size in shape).union(
             size_names(tasks)
         )
@@ -114,6 +128,12 @@ class Program:
                 numbers.append(declared.default)
             else:
                 raise misfit(name, f"a scalar of {declared.dtype.name}", "missing")
+        for name in self.by_value:
+            array = np.asarray(given.get(name, self.inputs[name].default))
+            shape = tuple(size.constant for size in self._uploads[name].shape)
+            if array.shape != shape:
+                raise misfit(name, spell(*self._uploads[name]), f"of shape {list(array.shape)}")
+            numbers += array.ravel().tolist()
         return tuple(numbers)
 
     def read_dims(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
@@ -122,9 +142,9 @@ class Program:
 
     def placeholders(self, values: Mapping[str, object]) -> Values:
         """Completes the values of a `warm` entry or a graph query, which come with no request."""
-        known = (*self.dims, *self.scalars)
+        known = (*self.dims, *self._scalars)
         for name in values:
-            if name not in known and name not in self._shapes.hidden:
+            if name not in known and name not in self._shapes.hidden and name not in self._elements:
                 raise Failure(
                     Code.InvalidParameter,
                     f"{brief(name)} is not a dim or a scalar{did_you_mean(name, known)}",
@@ -137,11 +157,14 @@ class Program:
             if name not in values:
                 raise misfit(name, "given, since it is a dim", "missing")
             complete[name] = to_scalar(values[name], DTYPES["uint64"], name)
-        guesses = {
+        guesses: dict[str, object] = {
             name: nearest_zero(each)
             for name, each in self._scalars.items()
             if each.default is None and name not in self.structural
         }
+        for name in self.by_value:
+            dtype, shape = self._uploads[name]
+            guesses[name] = np.zeros([size.evaluate({}) for size in shape], dtype)
         complete |= zip(self.scalars, self.check_scalars({**guesses, **values}), strict=True)
         for name, size in self._shapes.hidden.items():
             complete[name] = size_of(size, complete, str(size))

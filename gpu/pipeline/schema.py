@@ -14,6 +14,8 @@ PIPELINE_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,127}"
 DIGEST = "sha256:[0-9a-f]{64}"
 MAX_WARM = 256
+MAX_MODULES = 256
+ALIGNMENTS = [1 << bits for bits in range(8)]
 DEFAULT_STACK, STACKS = 8192, range(1024, 524_288 + 1)
 PRECISIONS = ["full", "tf32"]
 
@@ -69,11 +71,15 @@ _STEP = {"name": _of("string", "What errors and graphs call the step."), **_NOTE
 STEPS: Mapping[str, Members] = {
     "kernel": {
         "kernel": _of("string", "The C++ name, such as ns::reduce<float, 256>."),
+        "module": _of("string", "One of modules, where several have the kernel."),
+        "signature": {**_LINES, "description": "Its C types, such as const float*, int."},
         "args": _of("array", "One for each parameter.", items=_ref("argument")),
         "grid": _ref("sizes", "Blocks to launch."),
         "threads": _ref("sizes", "In place of grid: enough blocks to cover this many threads."),
-        "block": _ref("sizes", "Threads of a block: 256, 16x16 or 8x8x4 if left out."),
+        "block": _ref("sizes", "Threads of a block: if left out, its .reqntid, or 256 in all."),
         "shared": _ref("size", "Bytes of dynamic shared memory."),
+        "cluster": _ref("sizes", "Blocks of a cluster."),
+        "cooperative": _of("boolean", "Whether all blocks run at once; by default, if they sync."),
         "reads": _of("array", "Tensors that it only reads.", items=_of("string")),
         "writes": _of("array", "Tensors that it writes, const or not.", items=_of("string")),
         **_STEP,
@@ -114,20 +120,33 @@ STEP_NEEDS: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("repeat", "while", "if"), ("steps",)),
 }
 
-DOCUMENT: Members = {
-    "$schema": _of("string", "Where editors find this schema."),
-    "name": _of("string", "Its name in URLs.", pattern=f"^{PIPELINE_NAME}$"),
-    **_NOTE,
-    "device": _of("string integer", "Pins it to a device, spelt as for --device."),
+_CODE: Members = {
     "source": _ref("text", "CUDA C++."),
     "headers": _of("object", "What source may #include.", additionalProperties=_ref("text")),
     "defines": _of("object", "Macros.", additionalProperties=_of("string number boolean")),
     "options": _of("array", "Compiler options, such as --use_fast_math.", items=_of("string")),
     "ptx": _ref("text", "PTX, in place of source or beside it."),
+    "cubin": _or_file("The digest of a cubin or a fatbin.", _of("string", pattern=f"^{DIGEST}$")),
     "symbols": _of(
         "object",
         "The constant or input that fills each __constant__ or __device__ variable.",
         additionalProperties=_of("string"),
+    ),
+}
+MODULE: Members = {**_CODE, **_NOTE}
+
+DOCUMENT: Members = {
+    "$schema": _of("string", "Where editors find this schema."),
+    "name": _of("string", "Its name in URLs.", pattern=f"^{PIPELINE_NAME}$"),
+    **_NOTE,
+    "device": _of("string integer", "Pins it to a device, spelt as for --device."),
+    **_CODE,
+    "modules": _of(
+        "object",
+        "More code, in modules that are compiled apart.",
+        propertyNames={"pattern": f"^{IDENTIFIER}$"},
+        additionalProperties=_object(MODULE),
+        maxProperties=MAX_MODULES,
     ),
     "inputs": _section("Sent with each replay. With no brackets, a scalar.", INPUT, "type"),
     "outputs": _section("Returned by each replay. They start as zeros.", TENSOR, "type"),
@@ -154,6 +173,10 @@ DOCUMENT: Members = {
 
 def json_schema() -> Schema:
     steps = [_object(members, kind, *STEP_NEEDS.get(kind, ())) for kind, members in STEPS.items()]
+    struct = {
+        "struct": _of("array", "Its members, laid out by C's rules.", items=_ref("argument")),
+        "align": _of("integer", "Its alignment, if more than its members'.", enum=ALIGNMENTS),
+    }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "graphreel pipeline",
@@ -172,6 +195,16 @@ def json_schema() -> Schema:
             "argument": {
                 "anyOf": [
                     _of("string number boolean null"),
+                    _of("array", "A vector.", items=_of("string number boolean")),
+                    _of(
+                        "object",
+                        "Numbers of one type.",
+                        propertyNames={"enum": list(DTYPES)},
+                        additionalProperties=_of("string number boolean array"),
+                        minProperties=1,
+                        maxProperties=1,
+                    ),
+                    _object(struct, "struct"),
                     _object({"bytes": _of("string", "A struct, in base64.")}, "bytes"),
                 ]
             },

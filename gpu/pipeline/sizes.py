@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gpu.compiler.binary import Signature
-from gpu.driver.interface import Dim3, LaunchLimits
 from gpu.errors import Code, Failure, in_bytes
 from gpu.pipeline.expressions import Expression, ExpressionError, names_in
+from gpu.pipeline.formulas import Formula
 from gpu.pipeline.model import Requirement, Shape
 from gpu.pipeline.plan import Values
 from gpu.pipeline.types import DType
 
 MAX_TENSOR = 1 << 48
 _MAX_PRODUCT_SIZE = 2**31 - 1
-_WARP = 32
 
 
 def value_of(expression: Expression, values: Values, what: str, step: str | None = None) -> int:
@@ -29,6 +27,14 @@ def value_of(expression: Expression, values: Values, what: str, step: str | None
     except ExpressionError as error:
         detail = f"{expression} has no value{_where([expression], values)}: {error}"
         raise _invalid(detail, what, "an integer", str(error), step) from None
+
+
+def float_of(formula: Formula, values: Values, what: str) -> float:
+    try:
+        return formula.evaluate(values)
+    except ExpressionError as error:
+        detail = f"{formula.text} has no value: {error}"
+        raise _invalid(detail, what, "a number", str(error), None) from None
 
 
 def size_of(expression: Expression, values: Values, what: str, step: str | None = None) -> int:
@@ -171,98 +177,6 @@ class ProductSizes:
             raise Failure(Code.TooLarge, detail, hint=hint, step=self.step, limit=_MAX_PRODUCT_SIZE)
         scalars = tuple(int(values[name]) for name in sorted(self.scalars))
         return ProductShape(extents, leading, strides, scalars)
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """The sizes of a launch, held to the limits of its device and its kernel."""
-
-    grid: Shape
-    block: Shape
-    covers: bool
-    shared: Expression
-    signature: Signature = field(hash=False)
-    limits: LaunchLimits = field(compare=False)
-    kernel: str = field(compare=False)
-    step: str | None = field(compare=False)
-
-    @cached_property
-    def names(self) -> frozenset[str]:
-        return names_in((*self.grid, *self.block, self.shared))
-
-    def check_fixed_sizes(self) -> None:
-        """Finds at submit what would fail whatever the request."""
-        if not self.names:
-            self.measure({})
-        if not names_in(self.block):
-            self._check_block(self._dim3(self.block, {}, "block"))
-        if self.shared.constant is not None:
-            self._check_shared(size_of(self.shared, {}, "shared", self.step))
-
-    def measure(self, values: Values) -> tuple[Dim3, Dim3, int] | None:
-        """The grid, the block and the shared bytes; None for a launch of no threads."""
-        grid = self._dim3(self.grid, values, "threads" if self.covers else "grid")
-        block = self._dim3(self.block, values, "block")
-        shared = size_of(self.shared, values, "shared", self.step)
-        if 0 in grid or (0 in block and not self.covers):
-            return None
-        if 0 in block:
-            detail = f"an empty block cannot cover the threads of '{self.kernel}'"
-            failure = self._failure(Code.InvalidLaunchConfig, detail, 0, 1, field="block")
-            failure.hint = "Give `block` a size of at least 1."
-            raise failure
-        if self.covers:
-            grid = -(-grid[0] // block[0]), -(-grid[1] // block[1]), -(-grid[2] // block[2])
-        self._check_block(block)
-        self._check_shared(shared)
-        for axis, size, limit in zip("xyz", grid, self.limits.grid, strict=True):
-            self._hold(size, limit, "grid", f"blocks along {axis}")
-        return grid, block, shared
-
-    def _dim3(self, sizes: Shape, values: Values, what: str) -> Dim3:
-        x, y, z, *_ = *[size_of(size, values, what, self.step) for size in sizes], 1, 1
-        return x, y, z
-
-    def _check_block(self, block: Dim3) -> None:
-        threads = math.prod(block)
-        self._hold(threads, self.limits.block_threads, "block", "threads a block")
-        for axis, size, limit in zip("xyz", block, self.limits.block, strict=True):
-            self._hold(size, limit, "block", f"threads along {axis}")
-        if bound := self.signature.max_threads:
-            self._hold(threads, bound, "block", "threads a block, past its __launch_bounds__")
-        if registers := self.signature.registers:
-            # Hardware hands out registers to a warp by 256, and counts warps by 4.
-            needed = round_up(registers * _WARP, 256) * round_up(threads, 4 * _WARP) // _WARP
-            if needed > (limit := self.limits.block_registers):
-                detail = (
-                    f"'{self.kernel}' uses {registers} registers a thread, so a block of "
-                    f"{threads} needs {needed}; the limit is {limit}"
-                )
-                raise self._failure(
-                    Code.RegisterAllocation, detail, needed, limit, registers=registers
-                )
-
-    def _check_shared(self, shared: int) -> None:
-        static = self.signature.static_shared
-        if static > (limit := self.limits.shared):
-            detail = (
-                f"'{self.kernel}' declares {static} bytes of shared memory; the limit is {limit}"
-            )
-            failure = self._failure(Code.InvalidLaunchConfig, detail, static, limit, field="shared")
-            failure.hint = "Make the array `extern __shared__`, and give its bytes as `shared`."
-            raise failure
-        total = shared + static
-        self._hold(total, self.limits.shared_opt_in, "shared", "bytes of shared memory")
-
-    def _hold(self, got: int, limit: int, what: str, unit: str) -> None:
-        if got > limit:
-            detail = f"'{self.kernel}' is launched with {got} {unit}; the limit is {limit}"
-            raise self._failure(Code.InvalidLaunchConfig, detail, got, limit, field=what)
-
-    def _failure(self, code: Code, detail: str, got: int, limit: int, **more: object) -> Failure:
-        failure = Failure(code, detail, step=self.step, kernel=self.kernel, limit=limit)
-        failure.members |= {"got": got if got.bit_length() < 64 else str(got), **more}
-        return failure
 
 
 def round_up(size: int, unit: int) -> int:

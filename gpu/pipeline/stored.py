@@ -100,8 +100,8 @@ class StoredReader:
                 raise Failure(Code.Io, detail) from error
         return fixed and _inline(name, fields, fixed)
 
-    def _from_blob(self, fields: Fields, declared: _Fixed | None) -> Stored | None:
-        blob = fields["blob"]
+    def path(self, blob: Item) -> Path | None:
+        """The file of the blob whose digest this is."""
         if (digest := blob.string()) is None:
             return None
         if not re.fullmatch(DIGEST, digest):
@@ -111,6 +111,11 @@ class StoredReader:
             blob.report(f"there is no blob {digest}; upload it to /v1/blobs first")
             return None
         self.digests.add(digest)
+        return path
+
+    def _from_blob(self, fields: Fields, declared: _Fixed | None) -> Stored | None:
+        if (path := self.path(blob := fields["blob"])) is None:
+            return None
         if "key" in fields:
             return self._from_keys(fields, path, declared)
         size = path.stat().st_size

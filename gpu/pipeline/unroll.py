@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from itertools import count
 
-from gpu.pipeline.actions import Action, Choice, Decision, Op, Task, Unroll
+from gpu.pipeline.actions import Action, Choice, Decision, Task, Unroll
 from gpu.pipeline.model import STATUS
 from gpu.pipeline.order import Order
 from gpu.pipeline.plan import (
@@ -19,6 +19,8 @@ from gpu.pipeline.plan import (
     Home,
     Launch,
     Node,
+    Patched,
+    Product,
     Values,
 )
 
@@ -60,17 +62,19 @@ def unroll(
         used = {download.source.name}
         # Kernels that raise alarms count as its readers, so only a writer waits for them all.
         block.add(Node(download, (), None), used, used & {STATUS})
-    if unroller.skipped and block.nodes:
-        block.nodes[0] = _guarding(block.nodes[0], unroller.skipped, scalars)
+    if unroller.skipped:
+        patchable = (at for at, node in enumerate(block.nodes) if not isinstance(node.op, Product))
+        if (first := next(patchable, None)) is not None:
+            block.nodes[first] = _guarding(block.nodes[first], unroller.skipped, scalars)
     return tuple(block.nodes)
 
 
 def _guarding(node: Node, skipped: list[tuple[Action, Values]], scalars: Set[str]) -> Node:
     """Has a node's patch also check the scalars of actions that have no node of their own."""
     op = node.op
-    assert not isinstance(op, Conditional), "a conditional comes after its test"
+    assert not isinstance(op, Conditional | Product), "a conditional comes after its test"
 
-    def rebind(values: Values) -> Op:
+    def rebind(values: Values) -> Patched:
         for action, captured in skipped:
             action.make({**captured, **values})
         return node.rebind(values) if node.rebind else op

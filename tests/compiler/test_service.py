@@ -1,7 +1,10 @@
 """The compiler process, its limits, and the cache."""
 
 import os
+import resource
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,7 +17,7 @@ from gpu.compiler.cache import DiskCache
 from gpu.compiler.confine import landlock_available
 from gpu.compiler.service import Compiler
 from gpu.errors import Code, Failure
-from tests.harness import eventually
+from tests.harness import ROOT, eventually
 
 pytestmark = pytest.mark.host
 
@@ -84,6 +87,73 @@ def test_a_compile_is_stopped_at_its_memory_limit(tmp_path):
         assert raised.value.code is Code.PtxGeneration
         assert "memory" in raised.value.detail
         assert compiler.compile(SMALL, 90).cubin
+
+
+def test_compiles_share_their_memory(tmp_path):
+    limit = 1 << 30
+    with ThreadPoolExecutor(3) as pool, opened(tmp_path, memory=limit) as compiler:
+        process = started(compiler)
+        compiler.compile(SMALL, 90)
+        eventually(lambda: not children(process))
+        jobs = [pool.submit(compiler.compile, ENDLESS, arch) for arch in (80, 86, 90)]
+
+        def limits():
+            return [resource.prlimit(pid, resource.RLIMIT_DATA)[0] for pid in children(process)]
+
+        eventually(lambda: limits() == [limit // 2] * 2)
+        os.kill(first := min(children(process)), signal.SIGKILL)  # As one past its share ends.
+        eventually(lambda: first not in children(process))
+        eventually(lambda: compiler.compiles == 4 and limits() == [limit // 2] * 2)
+        for pid in children(process):
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: limits() == [limit])
+        assert not any(job.done() for job in jobs)
+
+
+def in_python(script, tmp_path):
+    """What the script's `attempt()` prints, in a process of its own."""
+    prelude = f"""
+import os, pathlib, platform, resource
+from gpu.compiler.service import *
+compiler = Compiler(pathlib.Path({str(tmp_path)!r}), timeout=60, memory=1 << 32, cache_limit=0)
+def attempt():
+    try:
+        print(bool(compiler.compile(Source({SMALL.text!r}, ("k",)), 90).cubin))
+    except Failure as failure:
+        print(failure.code.name, failure.hint)
+"""
+    command = [sys.executable, "-c", prelude + script]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
+    return done.stdout.splitlines()
+
+
+def test_running_out_of_descriptors_is_said_and_passes(tmp_path):
+    script = """
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+for _ in range(2):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    attempt()
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    attempt()"""
+    refusal = "Overloaded Raise `ulimit -n`, or have fewer connections open."
+    assert in_python(script, tmp_path) == [refusal, "True"] * 2
+
+
+def test_too_little_address_space_is_said(tmp_path):
+    script = """
+compiler.start()
+compiler._process.stop()
+resource.setrlimit(resource.RLIMIT_AS, (150 << 20, 150 << 20))
+attempt()"""
+    [said] = in_python(script, tmp_path)
+    assert "ulimit -v" in said
+
+
+def test_landlock_is_asked_for_without_reading_the_kernels_release(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "6.1.85+")
+    monkeypatch.setattr("gpu.compiler.confine._CREATE_RULESET", 100_000)  # No such call.
+    assert landlock_available() is False
 
 
 def test_a_dead_process_is_replaced(tmp_path):

@@ -33,10 +33,13 @@ PARAMETERS = {
     "const void*": (8, True, True, None, 1, 1),
     "Pair<int, double>*": (8, True, False, None, 1, 8),
     "Undefined*": (8, True, False, None, 1, 1),
+    "const cuda::std::complex<float>*": (8, True, True, "float32", 2, 8),
+    "dim3": (12, False, False, "uint32", 3, 1),
     "const float**": (8, True, False, "uint64", 1, 8),
 }
 
 TYPES = """
+#include <complex>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 typedef double real;
@@ -127,7 +130,7 @@ def test_local_memory_and_recursion_are_known(compiler):
     assert found == [(0, False), (2, False), (1, True)]
 
 
-@pytest.mark.parametrize("name", ["missing", "helper", "twice", "ns::reverse", "ns::reverse<x, 1>"])
+@pytest.mark.parametrize("name", ["missing", "helper", "ns::reverse", "ns::reverse<x, 1>"])
 def test_a_wrong_name_lists_the_kernels(compiler, name):
     with pytest.raises(Failure) as raised:
         compiler.compile(Source(NAMED, ("plain", name)), 90)

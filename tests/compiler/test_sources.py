@@ -164,7 +164,7 @@ def test_an_error_inside_a_library_points_at_its_caller(compiler):
         (kernel("*y = t[threadIdx.x];", "__constant__ float t[20000];"), "too much"),
         (Source("int x = ;", ("k",)), "expected an expression"),
         (kernel(before="#error stop here"), "stop here"),
-        (kernel(before="#include <absent.h>"), "absent.h"),
+        (kernel(before="#include <absent.h>\n#ifdef FAST\n#endif"), "absent.h"),
     ],
 )
 def test_errors_of_every_phase_are_diagnostics(compiler, source, message):
@@ -179,7 +179,7 @@ def test_errors_of_every_phase_are_diagnostics(compiler, source, message):
         (kernel(options=("--use_fast_math\n",)), "options"),
         (kernel(defines={"A B": "1"}), "defines"),
         (kernel(defines={"A": "1\nint x;"}), "defines"),
-        (kernel(headers={"../up.h": ""}), "headers"),
+        (kernel(headers={"a/../up.h": ""}), "headers"),
         (kernel(headers={'a".h': ""}), "headers"),
         (kernel(before="\0"), "source"),
         (kernel(before="// \ud800"), "source"),
@@ -203,7 +203,7 @@ def test_architectures(compiler):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("int main() { void* p; cudaMalloc(&p, 4); }", "Leave out `main`"),
+        ("__global__ void k(void* p) { cudaMemset(p, 0, 4); }", "the steps do that"),
         ("__global__ void k(half* x) {}", "cuda_fp16.h"),
         ('#include "common.h"', "`headers`"),
         ("__device__ int f(); __global__ void k(int* x) { *x = f(); }", "Nothing is linked"),
