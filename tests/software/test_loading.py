@@ -8,6 +8,7 @@ from gpu.driver.status import Status
 from gpu.software import jit
 from gpu.software.memory import Memory
 from gpu.software.module import Loader
+from gpu.software.ptx.refusals import explaining
 from tests.software.direct import HEADER, Kernels, kernel_ptx, shared_loader
 
 pytestmark = pytest.mark.software
@@ -124,6 +125,24 @@ def test_functions_may_pass_registers_and_recur():
     body = "call (%r1), factorial, (10); st.u32 [%rd1], %r1;"
     with Kernels(kernel_ptx(body, factorial)) as kernels:
         assert first_word(kernels) == 3628800
+
+
+def test_vectors_and_sums_are_operands():
+    swap = """.func (.reg .v2 .u32 out) swap(.reg .v2 .u32 in) {
+        mov.u32 out.x, in.y; mov.u32 out.y, in.x;
+    }"""
+    body = """.reg .v2 .u32 pair<2>; mov.v2.u32 pair0, {3, 40}; call (pair1), swap, (pair0);
+        mov.u32 %r1, pair1.x; st.u32 [%rd1], %r1 + 2;"""
+    with Kernels(kernel_ptx(body, swap)) as kernels:
+        assert first_word(kernels) == 42
+
+
+def test_what_was_assembled_is_never_called_malformed():
+    ptx = kernel_ptx("mov.u32 %r1, 1 ? 2 : 3;")
+    with pytest.raises(DriverError) as caught, explaining(ptx, assembled=True):
+        shared_loader().load(ptx)
+    assert caught.value.status == Status.NOT_SUPPORTED
+    assert (caught.value.report["line"], caught.value.report["kernel"]) == (6, "k")
 
 
 def test_a_module_with_no_kernels_loads():

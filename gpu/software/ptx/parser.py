@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from itertools import chain
 
 from gpu.driver.interface import DriverError
 from gpu.driver.status import Status
@@ -24,6 +25,7 @@ from gpu.software.ptx.syntax import (
     Relocation,
     Scope,
     Variable,
+    leaves,
     malformed,
     unsupported,
 )
@@ -35,11 +37,19 @@ NEWEST_TARGET = 90
 
 _LINKAGES = (".visible", ".extern", ".weak", ".common")
 _SPACES = (".global", ".const", ".shared", ".local", ".param", ".reg")
-_TUNING = (".minnctapersm", ".maxnctapersm", ".maxnreg", ".abi_preserve", ".abi_preserve_control")
+_TUNING = (
+    ".minnctapersm",
+    ".maxnctapersm",
+    ".maxnreg",
+    ".maxclusterrank",
+    ".abi_preserve",
+    ".abi_preserve_control",
+)
+_TARGET_OPTIONS = ("debug", "texmode_unified", "texmode_independent")
 _LEFT_OUT = {
     **dict.fromkeys((".texref", ".samplerref", ".tex"), "textures"),
     ".surfref": "surfaces",
-    **dict.fromkeys((".explicitcluster", ".reqnctapercluster", ".maxclusterrank"), "clusters"),
+    ".blocksareclusters": "clusters",
 }
 _LANES = {"x": 0, "y": 1, "z": 2, "w": 3, "r": 0, "g": 1, "b": 2, "a": 3}
 _LARGEST_INITIALIZER = 1 << 28
@@ -53,6 +63,12 @@ def parse(text: str) -> Module:
         raise malformed(parser.line, "nested too deeply") from None
 
 
+def _register(name: str, element: str, lanes: int) -> Register | Group:
+    if lanes == 1:
+        return Register(name, element)
+    return Group(tuple(Register(name, element) for _ in range(lanes)))
+
+
 class _Parser(Tokens):
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -60,6 +76,7 @@ class _Parser(Tokens):
         self.scope = Scope()
         self.location: Location | None = None
         self.locations: dict[tuple[int, int, int], Location] = {}
+        self.sums: list[Instruction] = []
 
     def unexpected(self, wanted: str) -> DriverError:
         if self.next in _LEFT_OUT:
@@ -92,7 +109,7 @@ class _Parser(Tokens):
         self.expect(".target")
         for target in [self.name() for _ in self.commas()]:
             match = re.fullmatch(r"(?:sm|compute)_(\d{2,3})[af]?", target)
-            if int(match[1]) > NEWEST_TARGET if match else target != "debug":
+            if int(match[1]) > NEWEST_TARGET if match else target not in _TARGET_OPTIONS:
                 detail = f"the software device runs sm_{NEWEST_TARGET} and older, not {target}"
                 raise DriverError(Status.NO_BINARY_FOR_GPU, LOAD_CALL, detail, target=target)
         if not self.accept(".address_size") or self.natural() != 64:
@@ -185,14 +202,12 @@ class _Parser(Tokens):
             width = TYPE_BITS[element] // 8
             declared = Variable(name, space, 0, max(alignment, width * lanes), line, extern)
             self.contents(declared, element, lanes)
-        elif lanes > 1:
-            declared = Group(tuple(Register(name, element) for _ in range(lanes)))
         elif self.accept("<"):
-            self.scope.families[name] = self.natural(), element
+            self.scope.families[name] = self.natural(), element, lanes
             self.expect(">")
             return None
         else:
-            declared = Register(name, element)
+            declared = _register(name, element, lanes)
         earlier = self.scope.names.get(name)
         if earlier and not (isinstance(earlier, Variable) and earlier.extern):
             raise malformed(line, f"{name} is declared twice")
@@ -290,10 +305,10 @@ class _Parser(Tokens):
         for _ in self.commas(")") if self.accept("(") else ():
             if self.next not in (".param", ".reg"):
                 raise self.unexpected("a parameter")
-            formal = self.declare(*self.kind())
-            if not isinstance(formal, Register | Variable):
-                raise malformed(self.line, "a parameter is one variable or one register")
-            formals.append(formal)
+            for formal in leaves(self.declare(*self.kind()) or 0):  # A vector goes lane by lane.
+                if not isinstance(formal, Register | Variable):
+                    raise malformed(self.line, "a parameter is one variable or one register")
+                formals.append(formal)
         return formals
 
     def launch_bounds(self, function: Function) -> None:
@@ -303,9 +318,11 @@ class _Parser(Tokens):
                 function.max_threads = math.prod(block[:3])
                 if bound == ".reqntid":
                     function.required_block = (*block, 1, 1)[:3]
+            elif self.accept(".reqnctapercluster"):
+                function.required_cluster = (*(self.natural() for _ in self.commas()), 1, 1)[:3]
             elif self.accept(*_TUNING):
                 self.natural()
-            elif not self.accept(".noreturn") and not self.annotation():
+            elif not self.accept(".noreturn", ".explicitcluster") and not self.annotation():
                 raise self.unexpected("the function's body")
 
     def block(self, function: Function) -> None:
@@ -331,7 +348,8 @@ class _Parser(Tokens):
         opcode, *modifiers = word.split(".")
         operands = tuple(self.operand(lists=opcode == "call") for _ in self.commas(";"))
         instruction = Instruction(opcode, tuple(modifiers), operands, guard, line, self.location)
-        function.body.append(instruction)
+        function.body += [*self.sums, instruction]
+        self.sums.clear()
 
     def label(self, name: str, function: Function, line: int) -> None:
         if name in self.scope.labels:
@@ -351,7 +369,9 @@ class _Parser(Tokens):
             items = tuple(self.operand() for _ in self.commas("}"))
             return Group((Group(items), self.operand())) if self.accept("|") else Group(items)
         if lists and self.accept("("):
-            return Group(tuple(self.operand() for _ in self.commas(")")))
+            passed = [self.operand() for _ in self.commas(")")]
+            lanes = (each.items if isinstance(each, Group) else [each] for each in passed)
+            return Group(tuple(chain.from_iterable(lanes)))
         if self.accept("!"):
             register = self.resolve(self.name())
             if not isinstance(register, Register):
@@ -364,7 +384,18 @@ class _Parser(Tokens):
             return Group((named, self.operand(pairs=False)))
         if isinstance(named, Variable) and self.next in ("+", "-"):
             return Address(named, self.displacement())
+        if isinstance(named, Register) and self.next in ("+", "-"):
+            return self.sum(named, self.displacement())
         return named
+
+    def sum(self, register: Register, constant: int) -> Register:
+        """Stands for the operand `register + constant`, which an `add` before it computes."""
+        total = Register(f"{register.name}{constant:+}", register.type)
+        if register.type[0] not in "bsu":
+            raise unsupported(self.line, f"a .{register.type} register plus a constant")
+        modifiers, operands = (f"s{TYPE_BITS[register.type]}",), (total, register, constant)
+        self.sums.append(Instruction("add", modifiers, operands, None, self.line, self.location))
+        return total
 
     def address(self) -> Operand:
         if not is_name(self.next):
@@ -385,14 +416,16 @@ class _Parser(Tokens):
 
     def resolve(self, name: str) -> Operand:
         stem, _, lane = name.partition(".")
-        family = name.rstrip("0123456789")
-        number = name[len(family) :]
+        family = stem.rstrip("0123456789")
+        number = stem[len(family) :]
         for scope in self.scope.outwards():
             if name in scope.names:
                 return scope.names[name]
-            count, element = scope.families.get(family, (0, ""))
-            if 0 < len(number) < 20 and int(number) < count:
-                return scope.names.setdefault(name, Register(name, element))
+            count, element, lanes = scope.families.get(family, (0, "", 1))
+            if 0 < len(number) < 20 and int(number) < count and stem not in scope.names:
+                scope.names[stem] = _register(stem, element, lanes)
+                if not lane:
+                    return scope.names[stem]
             vector = scope.names.get(stem)
             if isinstance(vector, Group) and _LANES.get(lane, 4) < len(vector.items):
                 return vector.items[_LANES[lane]]

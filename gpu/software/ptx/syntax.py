@@ -64,8 +64,8 @@ class Variable:
 class Scope:
     parent: Scope | None = None
     names: dict[str, Operand] = field(default_factory=dict)
-    families: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """`.reg .b32 %r<9>` is `{"%r": (9, "b32")}`."""
+    families: dict[str, tuple[int, str, int]] = field(default_factory=dict)
+    """`.reg .b32 %r<9>` is `{"%r": (9, "b32", 1)}`, where 1 is the length of a vector."""
     labels: dict[str, Label] = field(default_factory=dict)
 
     def outwards(self) -> Iterator[Scope]:
@@ -154,6 +154,7 @@ class Function:
     parameters: list[Register | Variable] = field(default_factory=list)
     max_threads: int | None = None
     required_block: tuple[int, ...] | None = None
+    required_cluster: tuple[int, ...] | None = None
     defined: bool = False
     body: list[Instruction] = field(default_factory=list)
     frame: list[Variable] = field(default_factory=list)
