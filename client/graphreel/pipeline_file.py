@@ -9,6 +9,9 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +19,9 @@ from pathlib import Path
 from typing import Any
 
 SUFFIXES = (".json", ".yaml", ".yml")
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([\w.][\w./+-]*)[>"]', re.M | re.ASCII)
+_NOT_DECIMAL = re.compile(r"[-+]?0(x[0-9a-fA-F_]+|[ob][0-7_]+)")
 
 
 class UnreadableFile(ValueError):
@@ -34,35 +40,94 @@ class PipelineFile:
 
 
 def read_pipeline(path: Path) -> PipelineFile:
-    if path.suffix in (".cu", ".cuh", ".ptx"):
+    if path.suffix in (".cu", ".cuh", ".ptx", ".cubin", ".fatbin"):
         raise UnreadableFile(f"{path}: this is code; give the JSON or YAML file that refers to it")
     document = read_values(path)
     if not isinstance(document, dict):
         raise UnreadableFile(f"{path}: a pipeline file holds one object, with `steps` in it")
     pipeline = PipelineFile(path, document)
 
-    def references(holder: object, *keys: str) -> Iterator[tuple[str, Path]]:
-        for key, value in _members(holder).items():
-            if (key in keys or not keys) and list(_members(value)) == ["file"]:
-                if not isinstance(value["file"], str):
-                    raise UnreadableFile(f"{path}: the `file` of `{key}` must be a path")
-                yield key, path.parent / value["file"]
-
-    for key, file in references(document, "source", "ptx"):
-        document[key] = read_text(file)
-        pipeline.origins[f"/{key}"] = file
-    for name, file in references(document.get("headers")):
-        document["headers"][name] = read_text(file)
-        pipeline.origins["/headers/" + name.replace("~", "~0").replace("/", "~1")] = file
+    _resolve_code(pipeline, document, "")
+    for name, module in _members(document.get("modules")).items():
+        _resolve_code(pipeline, _members(module), _pointer("/modules", name))
     for section in ("constants", "state"):
         for declaration in _members(document.get(section)).values():
-            for key, file in references(declaration, "data"):
+            for key, file in _references(pipeline, declaration, "data"):
                 declaration[key] = read_values(file)
-            for key, file in references(declaration, "blob"):
-                known = (digest for digest, other in pipeline.blobs.items() if other == file)
-                declaration[key] = next(known, None) or digest_of_file(file)
-                pipeline.blobs[declaration[key]] = file
+            _resolve_blob(pipeline, declaration, "blob")
     return pipeline
+
+
+def _references(pipeline: PipelineFile, holder: object, *keys: str) -> Iterator[tuple[str, Path]]:
+    """The members, of those named or else of all, that are {"file": ...}."""
+    for key, value in _members(holder).items():
+        if (key in keys or not keys) and list(_members(value)) == ["file"]:
+            if not isinstance(value["file"], str):
+                raise UnreadableFile(f"{pipeline.path}: the `file` of `{key}` must be a path")
+            yield key, pipeline.path.parent / value["file"]
+
+
+def _resolve_blob(pipeline: PipelineFile, holder: Any, name: str) -> None:
+    for key, file in _references(pipeline, holder, name):
+        known = (digest for digest, other in pipeline.blobs.items() if other == file)
+        holder[key] = next(known, None) or digest_of_file(file)
+        pipeline.blobs[holder[key]] = file
+
+
+def _resolve_code(pipeline: PipelineFile, code: dict[str, Any], pointer: str) -> None:
+    for key, file in _references(pipeline, code, "source", "ptx"):
+        code[key] = read_text(file)
+        pipeline.origins[f"{pointer}/{key}"] = file
+    for name, file in _references(pipeline, code.get("headers")):
+        code["headers"][name] = read_text(file)
+        pipeline.origins[_pointer(f"{pointer}/headers", name)] = file
+    _resolve_blob(pipeline, code, "cubin")
+    folders = []
+    if isinstance(options := code.get("options"), list):
+        folders = [each for each in options if isinstance(each, str) and each.startswith("-I")]
+        code["options"] = [each for each in options if each not in folders]
+    if "source" in code and isinstance(code.get("headers", {}), dict):
+        search_path = [pipeline.path.parent / each[2:].strip() for each in folders]
+        _bring_headers(pipeline, code, pointer, search_path)
+
+
+def _bring_headers(
+    pipeline: PipelineFile, code: dict[str, Any], pointer: str, search_path: list[Path]
+) -> None:
+    """Adds the files that the source includes, each by the name that the server will look for."""
+    headers = code.get("headers", {})
+    source = pipeline.origins.get(f"{pointer}/source", pipeline.path)
+    pending = [("", source, code["source"])]
+    for name, text in headers.items():
+        origin = pipeline.origins.get(_pointer(f"{pointer}/headers", name))
+        pending.append((name, origin or source.parent / name, text))
+    names = {os.path.realpath(file): name for name, file, _ in pending[1:]}
+    for includer, origin, text in pending:
+        lines = text if isinstance(text, list) else [text]
+        for quote, included in _INCLUDE.findall("\n".join(map(str, lines))):
+            plain = posixpath.normpath(included)
+            beside = posixpath.normpath(posixpath.join(posixpath.dirname(includer), included))
+            places = [(beside, origin.parent)] if quote == '"' else []
+            places += [(plain, folder) for folder in search_path]
+            if plain in headers or (quote == '"' and beside in headers):
+                continue
+            found = [
+                (n, folder / included) for n, folder in places if os.path.isfile(folder / included)
+            ]
+            if not found:
+                continue
+            name, file = found[0]
+            if (first := names.setdefault(os.path.realpath(file), name)) != name:
+                headers[name] = f"#include <{first}>"  # For `#pragma once`, which goes by name.
+            else:
+                headers[name] = read_text(file)
+                pipeline.origins[_pointer(f"{pointer}/headers", name)] = file
+                pending.append((name, file, headers[name]))
+            code["headers"] = headers
+
+
+def _pointer(parent: str, key: str) -> str:
+    return f"{parent}/{key.replace('~', '~0').replace('/', '~1')}"
 
 
 def read_values(path: Path) -> Any:
@@ -120,12 +185,15 @@ def _read_yaml(path: Path) -> Any:
     from ruamel.yaml.constructor import SafeConstructor
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-    class WithoutDates(SafeConstructor):
-        """YAML 1.2 has no dates: `name: 2025-01-01` is text."""
+    class Constructor(SafeConstructor):
+        def construct_document(self, node: Any) -> Any:
+            _keep_macros_as_written(node)
+            return super().construct_document(node)
 
-    WithoutDates.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+    # YAML 1.2 has no dates: `name: 2025-01-01` is text.
+    Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
     yaml = YAML(typ="safe", pure=True)  # The C parser knows only YAML 1.1.
-    yaml.Constructor = WithoutDates
+    yaml.Constructor = Constructor
     try:
         return yaml.load(path.read_bytes())
     except MarkedYAMLError as error:
@@ -135,6 +203,22 @@ def _read_yaml(path: Path) -> Any:
         raise UnreadableFile(f"{where}: {error.problem}{advice}") from error
     except YAMLError as error:
         raise UnreadableFile(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8") from error
+
+
+def _keep_macros_as_written(document: Any) -> None:
+    """A number's spelling is its C type: 0x9E3779B9 is unsigned, and 2654435769 is long."""
+
+    def members(node: Any, name: str | None = None) -> list[Any]:
+        pairs = node.value if node.id == "mapping" else []
+        return [value for key, value in pairs if name in (None, key.value)]
+
+    modules = [module for each in members(document, "modules") for module in members(each)]
+    for defines in (each for code in (document, *modules) for each in members(code, "defines")):
+        for index, (name, value) in enumerate(defines.value if defines.id == "mapping" else ()):
+            if value.id == "scalar" and _NOT_DECIMAL.fullmatch(value.value):
+                # A new node, since an alias may use this one as a number elsewhere.
+                text = re.sub("^0o", "0", value.value).replace("_", "")
+                defines.value[index] = name, type(value)("tag:yaml.org,2002:str", text)
 
 
 def _members(value: object) -> dict[str, Any]:
