@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpu.driver.interface import Gemm, Kernel, Matrix, Memcpy, Memset, Work
-from gpu.pipeline.plan import WORKSPACE, Address, Block, Condition, Conditional, Copy, Fill, Home, Launch, Node, Product, Struct
+from gpu.pipeline.plan import (
+    WORKSPACE,
+    Address,
+    Block,
+    Condition,
+    Conditional,
+    Copy,
+    Fill,
+    Home,
+    Launch,
+    Node,
+    Product,
+    Struct,
+)
 from gpu.runtime.loaded_program import Addresses, LoadedProgram
 
 WORKSPACE_AT = Address(Home.LANE, "cuBLAS's workspace")
@@ -60,10 +73,9 @@ class Binding:
         return Gemm(target, left, right, *sizes, *types, self.address(WORKSPACE_AT), WORKSPACE)
 
     def _kernel(self, op: Launch, *, programmatic: bool) -> Kernel:
-        arguments: Sequence[bytes | Address | Condition | Struct] = op.args
         members = tuple(
             (index, argument.addresses[which][0])
-            for index, argument in enumerate(arguments)
+            for index, argument in enumerate(op.args)
             if isinstance(argument, Struct)
             for which in argument.read_only
         )
@@ -72,7 +84,7 @@ class Binding:
             op.grid,
             op.block,
             op.shared,
-            tuple(map(self._argument, arguments)),
+            tuple(map(self._argument, op.args)),
             op.read_only,
             members,
             programmatic,

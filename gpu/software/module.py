@@ -75,6 +75,9 @@ class Function:
         checks = [abi.Check(check.status, check.alignment) for check in image.checks]
         self.program = program
         program.sites = self.sites
+        if image.copies_async:
+            program.start_copy = routine("start_copy")
+            program.await_copies = routine("await_copies")
         program.find_culprit = code.address(image.culprit_symbol)
         program.checks = (abi.Check * len(checks))(*checks)
         program.static_shared = image.dynamic_start

@@ -12,7 +12,17 @@ from operator import attrgetter, le, mod
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu.driver.interface import DEFAULT_STACK, DeviceInfo, DriverError, Gemm, Kernel, Matrix, Memcpy, Memset, Work
+from gpu.driver.interface import (
+    DEFAULT_STACK,
+    DeviceInfo,
+    DriverError,
+    Gemm,
+    Kernel,
+    Matrix,
+    Memcpy,
+    Memset,
+    Work,
+)
 from gpu.driver.status import Status
 from gpu.software import command_buffer, products
 from gpu.software.executor import Executor
@@ -21,6 +31,7 @@ from gpu.software.memory import Memory, is_device
 from gpu.software.module import Function, Loader, Module
 from gpu.software.native import abi
 from gpu.software.native.library import routine
+from gpu.software.ptx.refusals import explaining
 from gpu.software.ptx.syntax import LOAD_CALL
 from gpu.software.ranges import Ranges
 
@@ -152,7 +163,8 @@ class Resources:
             detail = f"the software device does not support {feature}"
             raise DriverError(Status.NOT_SUPPORTED, LOAD_CALL, detail, feature=feature)
         self._executor.when_idle()
-        module = _Module(self.loader.load(ptx, cubin), Resource("a module"), {})
+        with explaining(ptx, assembled=bool(cubin)):
+            module = _Module(self.loader.load(ptx, cubin), Resource("a module"), {})
         self._owners.update(dict.fromkeys(module.loaded.variables.values(), module.resource))
         return self._modules.add(module)
 
@@ -234,7 +246,7 @@ class Resources:
             raise invalid(f"{code.name} cannot have {threads} threads in a block")
         if not 0 <= shared <= function.dynamic_shared:
             raise invalid(f"{code.name} may have {function.dynamic_shared} bytes of dynamic shared")
-        if work.has_attributes:
+        if work.has_attributes or code.image.required_cluster:
             self._check_attributes(work, code)
         bounded = code.bounded and not self._checking
         cost = (
@@ -260,11 +272,13 @@ class Resources:
     def _check_attributes(self, work: Kernel, code: Function) -> None:
         if work.programmatic and not code.image.waits:
             raise invalid(f"{code.name} never waits, so on a GPU it would race with those before")
-        if work.cluster and (
-            not 1 <= math.prod(work.cluster) <= _PORTABLE_CLUSTER
-            or any(map(mod, work.grid, work.cluster))
+        required = code.image.required_cluster
+        if (cluster := work.cluster or required) and (
+            not 1 <= math.prod(cluster) <= _PORTABLE_CLUSTER
+            or any(map(mod, work.grid, cluster))
+            or required not in (None, cluster)
         ):
-            detail = f"a grid of {work.grid} cannot have clusters of {work.cluster}"
+            detail = f"{code.name} cannot have clusters of {cluster} in a grid of {work.grid}"
             raise Refused(Status.INVALID_CLUSTER_SIZE, detail)
         if work.cooperative:
             limits, threads = self._limits, math.prod(work.block)

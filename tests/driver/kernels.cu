@@ -1,3 +1,5 @@
+#include <cooperative_groups.h>
+
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
 
 __device__ int counter = 7;
@@ -33,6 +35,12 @@ __global__ void through_shared(int* x, int at) {
     extern __shared__ volatile int cells[];
     cells[at] = *x;
     *x = cells[at] + counter;
+}
+
+__global__ void count_blocks(int* x) {
+    atomicAdd(x, 1);
+    cooperative_groups::this_grid().sync();
+    x[1 + blockIdx.x] = *(volatile int*)x;
 }
 
 __global__ void say(int value) { printf("value %d of a line that is forty bytes\n", value); }

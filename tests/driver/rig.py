@@ -20,6 +20,7 @@ SIGNATURES = {
     "wait_for": "Q",
     "meet": "Q",
     "through_shared": "Qi",
+    "count_blocks": "Q",
     "say": "i",
 }
 SOURCE = Source(Path(__file__).with_name("kernels.cu").read_text(), tuple(SIGNATURES))

@@ -54,18 +54,21 @@ class Kernels:
     def optimize(self, name):
         self.loader.optimize(ctypes.addressof(self.module.kernels[name].program))
 
-    def run(self, name, *args, grid=(1,), block=(32,), shared=0, read_only=()):
+    def run(self, name, *args, grid=(1,), block=(32,), shared=0, read_only=(), programmatic=False):
         """Arrays are used in place. Raises the fault, if there is one."""
         function, memory = self.module.kernels[name], self.loader.memory
         arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
         self.addresses = [memory.map(array.ctypes.data, array.nbytes) for array in arrays]
+        for array, address in zip(arrays, self.addresses, strict=True):
+            if not array.flags.writeable:
+                memory.protect(address)
         pointers = map(np.uint64, self.addresses)
         packed = [
             (next(pointers) if isinstance(arg, np.ndarray) else arg).tobytes() for arg in args
         ]
         try:
             shape, locked = ((*grid, 1, 1)[:3], (*block, 1, 1)[:3]), [(at, 0) for at in read_only]
-            record = function.pack(*shape, shared, packed, locked)
+            record = function.pack(*shape, shared, packed, locked, programmatic=programmatic)
             launch = ctypes.create_string_buffer(record)
             status = _ENTRY(function.entry)(launch, _scratch().address, 0, math.prod(grid))
             if status:

@@ -28,6 +28,8 @@ MAX_SHARED = 232448 + (66 << 10)
 MAX_PARAMETERS = 32764
 MAX_LOCAL = 512 << 10
 MAX_SAVED = 256 << 20
+MAX_COPIES = 64
+"""A thread's `cp.async` copies in flight. One more makes the oldest arrive."""
 MATRIX_ROWS = 48
 JUNK = 0xCD
 """What shared and local memory start as, so that a read before a write shows."""
@@ -75,6 +77,8 @@ class Program(Structure):
         ("extents", c_void_p),
         ("variables", c_void_p),
         ("print", Routine),
+        ("start_copy", Routine),
+        ("await_copies", Routine),
         ("find_culprit", Routine),
         ("checking", c_int64),
         ("optimizer", c_int64),  # the file descriptor to ask for faster code at
@@ -114,6 +118,27 @@ class History(Structure):
     _fields_ = [("write", Touch), ("read", Touch), ("other_read", Touch), ("value", c_int64)]
 
 
+class Copy(Structure):
+    _fields_ = [
+        ("target", c_uint64),
+        ("source", c_uint64),
+        ("size", c_uint16),
+        ("length", c_uint16),
+        ("group", c_uint32),
+    ]
+
+
+class Copies(Structure):
+    """One thread's. The counts only grow."""
+
+    _fields_ = [
+        ("started", c_int64),
+        ("finished", c_int64),
+        ("groups", c_int64),
+        ("pending", Copy * MAX_COPIES),
+    ]
+
+
 class Block(Structure):
     """The block that one executor thread is running. Arrays come first, to stay aligned."""
 
@@ -129,7 +154,8 @@ Block._fields_ = [
         ("matrix", c_double * ROW * MATRIX_ROWS),
         ("tile", c_double * 2048),
         ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
-        ("history", History * MAX_SHARED),
+        ("copies", Copies * MAX_THREADS),
+    ("history", History * MAX_SHARED),
         ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
         ("arrived", c_int64 * 16),
         ("windows", Extent * FIRST_SLOT),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpu.software import jit
-from gpu.software.native import barriers, checker, cooperative, scheduler, warps
+from gpu.software.native import barriers, checker, cooperative, copies, scheduler, warps
 from gpu.software.native.translate import translate
 
 _PACKAGE = Path(__file__).parent.parent
@@ -26,6 +26,7 @@ _GROUPS: tuple[tuple[Callable[..., int | None], ...], ...] = (
     (warps.publish, warps.multiply),
     (checker.inspect, checker.order_block),
     (cooperative.run_together,),
+    (copies.start_copy, copies.await_copies),
 )
 _GROUP_OF = {function.__name__: index for index, group in enumerate(_GROUPS) for function in group}
 

@@ -106,9 +106,27 @@ def address_of(array: Value) -> Value:
     return array.builder.let(S64, f"ptrtoint {array} to i64")
 
 
+def _pointer(address: Value) -> Value:
+    """An array as it is, and a number as an address."""
+    is_array = address.type == POINTER
+    return address if is_array else address.builder.let(POINTER, f"inttoptr {address} to ptr")
+
+
 @primitive
-def fill_with_junk(array: Value, size: Value) -> Value:
-    array.builder.fill(array, JUNK, size)
+def fill_with_junk(target: Value, size: Value) -> Value:
+    size.builder.fill(_pointer(target), JUNK, size)
+    return size
+
+
+@primitive
+def fill_with_zeros(target: Value, size: Value) -> Value:
+    size.builder.fill(_pointer(target), 0, size)
+    return size
+
+
+@primitive
+def copy_bytes(target: Value, source: Value, size: Value) -> Value:
+    size.builder.copy(_pointer(target), _pointer(source), size)
     return size
 
 

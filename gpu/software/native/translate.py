@@ -155,8 +155,8 @@ class _Function:
             self.assign(target.id, content)
             return
         place = self.place(target)
-        value = content.address if isinstance(content, Place) else content.to(_SCALARS[place.ctype])
-        place.address.store(value)
+        type = _SCALARS.get(place.ctype, S64)  # A pointer takes a number as its address.
+        place.address.store(content.address if isinstance(content, Place) else content.to(type))
 
     def choose(self, test: ast.expr, yes: Callable[[], None], no: Callable[[], None]) -> None:
         first, second, after = (self.builder.fresh(name) for name in ("yes", "no", "after"))

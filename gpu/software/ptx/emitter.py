@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
 
-from gpu.software.ir import F32, F64, POINTER, U32, U64, Builder, Term, Type, Value
+from gpu.software.ir import F32, F64, POINTER, S64, U32, U64, Builder, Term, Type, Value
 from gpu.software.memory import SHARED_SLOT
 from gpu.software.native.abi import WARP, Block
 from gpu.software.native.translate import Place
@@ -184,6 +184,11 @@ class Emitter(Builder):
         return self.hoisted(
             ("program", field), lambda: self.context.field("program").follow().field(field).load()
         )
+
+    def call_program(self, routine: str, *arguments: Value) -> Value:
+        """Calls one of the functions that the `Program` points to."""
+        operands = ", ".join(map(str, arguments))
+        return self.let(S64, f"call i64 {self.program(routine).name}({operands})")
 
     def mine(self, field: str, row: int | None = None) -> Place:
         """This thread's entry in one of the block's arrays."""

@@ -74,8 +74,10 @@ class KernelImage:
     local_stride: int
     max_threads: int | None
     required_block: tuple[int, ...] | None
+    required_cluster: tuple[int, ...] | None
     waits: bool
     """Whether it has a `griddepcontrol.wait`."""
+    copies_async: bool
     bounded: bool
     cost: int
     sites: tuple[SiteInfo, ...]

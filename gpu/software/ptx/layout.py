@@ -137,6 +137,7 @@ class Layout:
         self.calls = calls
         self.functions = [kernel, *calls.called_from(kernel)]
         self.cost = sum(len(function.body) for function in self.functions)
+        self.copies_async = any(each.opcode == "cp" for f in self.functions for each in f.body)
         calls.code_size += self.cost
         self._limit("instructions", calls.code_size, _MAX_CODE)
         self.offsets: dict[Register | Variable, int] = {}

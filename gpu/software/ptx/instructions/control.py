@@ -84,6 +84,8 @@ def open_frame(emitter: Emitter) -> None:
     layout, function = emitter.layout, emitter.function
     if function.kernel:
         emitter.set(emitter.stack_top, emitter.constant(U64, layout.stack_start))
+        for count in ("started", "finished", "groups") if layout.copies_async else ():
+            emitter.mine("copies").field(count).address.store(emitter.constant(U64, 0))
         if any(frame.recursive for frame in layout.frames.values()):
             emitter.set(emitter.stack_used, emitter.constant(U64, layout.calls.stack_of(function)))
     for variable in function.frame:
@@ -211,8 +213,8 @@ def _deposit(step: Step, holder: Operand, content: Value, size: int) -> None:
 def _print(step: Step, format: Value, arguments: Value) -> Value:
     emitter = step.emitter
     emitter.bounded = False
-    operands = ", ".join(map(str, (emitter.context.address, emitter.thread, format, arguments)))
-    return emitter.let(S64, f"call i64 {emitter.program('print').name}({operands})").to(U32)
+    block = emitter.context.address
+    return emitter.call_program("print", block, emitter.thread, format, arguments).to(U32)
 
 
 def _fail_assertion(step: Step, message: Value, *_: Value) -> None:

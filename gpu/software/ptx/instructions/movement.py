@@ -115,17 +115,27 @@ def cache_policy(step: Step) -> None:
 
 @handles("cp")
 def copy_async(step: Step) -> None:
-    """The copy is done at once, so there is never anything to wait for."""
+    """A bulk copy is done at once, so there is never anything to wait for."""
     if not step.take("async") or step.take("reduce", "tensor"):
         raise step.unsupported("TMA")
-    if step.take("commit_group", "wait_group", "wait_all", "prefetch"):
-        hint(step)
+    if step.take("bulk"):
+        (hint if step.take("commit_group", "wait_group", "prefetch") else _copy_bulk)(step)
+    elif step.take("commit_group"):
+        groups = step.emitter.mine("copies").field("groups")
+        groups.address.store(groups.load() + 1)
+    elif step.take("wait_group"):
+        _await_copies(step, step.read(0, U32).to(U64))
+    elif step.take("wait_all"):
+        _await_copies(step, step.emitter.constant(U64, -1))
     elif step.take("mbarrier"):
+        _await_copies(step, step.emitter.constant(U64, -1))
         atomics.arrive_after_copies(step)
-    elif step.take("bulk"):
-        _copy_bulk(step)
     else:
         _copy_element(step)
+
+
+def _await_copies(step: Step, newest: Value) -> None:
+    step.emitter.call_program("await_copies", step.emitter.mine("copies").address, newest)
 
 
 def _copy_element(step: Step) -> None:
@@ -146,10 +156,20 @@ def _copy_element(step: Step) -> None:
             return whole.where(step.read(3, BOOL), 0)
         return step.read(3, U32).to(U64).min(size)
 
-    emitter.fill(target.pointer(size), 0, size)
+    def start(origin: Value) -> None:
+        ends = target.at(target.address(), size), origin
+        sizes = emitter.constant(U64, size), length()
+        emitter.call_program("start_copy", emitter.mine("copies").address, *ends, *sizes)
+
+    if emitter.checking:
+        target.pointer(size)
+    if count < 4:
+        start(source.at(source.address(), size))
+        return
     with emitter.only_if(length().ne(0)):
-        origin = source.at(source.address(), size, length())
-        emitter.copy(target.at(target.address(), size), origin, length())
+        start(source.at(source.address(), size, length()))
+    with emitter.only_if(length().eq(0)):  # Its source may then be any address.
+        start(emitter.context.address)
 
 
 def _copy_bulk(step: Step) -> None:
