@@ -11,19 +11,17 @@ import os
 import sys
 import termios
 from contextlib import suppress
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, cast
 
-import numpy as np
 from starlette.requests import ClientDisconnect
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from app.api.gate import Gate
 from app.api.head import malformed
 from app.api.limits import PROGRESS, too_slow
 from app.api.problems import report
+from app.fastpath.body_reader import BodyReader
 from app.fastpath.bridge import Bridge
 from app.fastpath.framing import BLANK_LINE, Chunked, Framing, Sized
 from app.fastpath.parser import ParsedHead, check_beginning
@@ -37,7 +35,6 @@ _CHECKS_PER_TIMEOUT = 4
 _GRACE = 0.2
 """Seconds that a drain leaves an idle connection open, since a request may be on its way."""
 _MAX_HEAD = 32 << 10
-_SCRATCH = 64 << 10
 _ONE_WRITE = 64 << 10
 _MAX_IOVEC = 1024
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
@@ -46,22 +43,9 @@ _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s i
 _HEAD, _BODY, _UPLOAD, _ANSWERING, _FLUSHING, _LINGERING = range(6)
 
 
-@dataclass
-class Common:
-    """What all the connections of one server share."""
-
-    gate: Gate
-    draining: bool = False
-    scratch: memoryview = field(default_factory=lambda: memoryview(bytearray(_SCRATCH)))
-    """Where every connection reads to, and copies out of at once."""
-
-    def __post_init__(self) -> None:
-        self.routes = Routes(self.gate)
-
-
-class Connection(asyncio.BufferedProtocol):
-    def __init__(self, common: Common, config: Config, server_state: ServerState, **_: Any) -> None:
-        self.closing = common.draining
+class Connection(asyncio.Protocol):
+    def __init__(self, routes: Routes, config: Config, server_state: ServerState, **_: Any) -> None:
+        self.closing = False
         """This request is the last."""
         self.stalled = False
         """Some of what was written waits for the client to read."""
@@ -70,16 +54,16 @@ class Connection(asyncio.BufferedProtocol):
         """Tells the application that the client has caught up, or has left."""
         self._app = config.loaded_app
         self._server = server_state
-        self._context = common.gate.context
-        self._routes = common.routes
+        self._context = routes.gate.context
+        self._routes = routes
         self._budget = self._context.budget
-        self._scratch = self._window = common.scratch
         self._loop = asyncio.get_running_loop()
         self._phase = _HEAD
         self._head: ParsedHead | None = None
         self._route: Route
         self._body: Bytes = b""
         """Of the replay in progress."""
+        self._reader: BodyReader | None = None
         self._upload: Upload
         self._framing: Framing
         self._unread = b""
@@ -103,26 +87,11 @@ class Connection(asyncio.BufferedProtocol):
             self._refuse(Failure(Code.Overloaded, detail, limit=limit))
             self._quiet_checks = _CHECKS_PER_TIMEOUT
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._window
-
-    def buffer_updated(self, nbytes: int) -> None:
-        if self._phase == _HEAD:
-            self._read_head(self._unread + self._scratch[:nbytes])
-        elif self._phase == _BODY:
-            self._moved += nbytes
-            self._window = self._window[nbytes:]
-            if not self._window:
-                self._stop_reading(b"")
-                assert self._route.endpoint
-                self._route.endpoint.handle(self, self._body)
-        elif self._phase == _UPLOAD:
-            self._read_piece(self._scratch[:nbytes].tobytes())
-        elif self._phase != _LINGERING:
-            self._unread += self._scratch[:nbytes]
-            self._pause()
-
-    def _read_head(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:
+        if self._phase != _HEAD:
+            self._read_beyond_head(data)
+            return
+        data = self._unread + data
         start = data.find(BLANK_LINE, 0, _MAX_HEAD) + 4
         if start < 4 or data[0] in b"\r\n":
             self._await_head(data)
@@ -150,10 +119,17 @@ class Connection(asyncio.BufferedProtocol):
         self._body = body = data[start:end]
         endpoint.handle(self, body)
 
+    def _read_beyond_head(self, data: bytes) -> None:
+        if self._phase == _UPLOAD:
+            self._read_piece(data)
+        elif self._phase != _LINGERING:
+            self._unread += data
+            self._pause()
+
     def _await_head(self, data: bytes) -> None:
         if data.startswith((b"\r", b"\n")):  # Some clients send a blank line after a body.
             self._unread = b""
-            self._read_head(data.lstrip(b"\r\n"))
+            self.data_received(data.lstrip(b"\r\n"))
             return
         try:
             if len(data) >= _MAX_HEAD:
@@ -166,13 +142,19 @@ class Connection(asyncio.BufferedProtocol):
             self._refuse(refusal)
 
     def _await_body(self, head: ParsedHead, length: int, first: bytes) -> None:
-        """The kernel puts the rest straight into the buffer that the tensors will view."""
         self._phase, self._unread, self._moved = _BODY, b"", 0
         if head.expects_continue:
             self.write(_STATUS_LINES[100] + b"\r\n")
-        self._body = body = np.empty(length, np.uint8).data
-        body[: len(first)] = first
-        self._window = body[len(first) :]
+        self._reader = BodyReader(self, first, length, self._body_grew)
+        self._transport.set_protocol(self._reader)
+
+    def _body_grew(self, size: int) -> None:
+        assert self._reader and self._route.endpoint
+        self._moved += size
+        if not self._reader.missing:
+            self._body = self._reader.body
+            self._stop_reading(b"")
+            self._route.endpoint.handle(self, self._body)
 
     def _stream(self, head: ParsedHead, first: bytes) -> None:
         """Gives a request to the application, and its body as that comes."""
@@ -201,7 +183,10 @@ class Connection(asyncio.BufferedProtocol):
             self._stop_reading(rest)
 
     def _stop_reading(self, rest: bytes) -> None:
-        self._phase, self._window, self._unread = _ANSWERING, self._scratch, rest
+        self._phase, self._unread = _ANSWERING, rest
+        if self._reader:
+            self._reader = None
+            self._transport.set_protocol(self)
         if rest:
             self._pause()
 
@@ -301,7 +286,7 @@ class Connection(asyncio.BufferedProtocol):
             return
         data, self._unread, self._phase = self._unread, b"", _HEAD
         self._resume()
-        self._read_head(data)
+        self.data_received(data)
 
     def pause_writing(self) -> None:
         self.stalled = True
@@ -319,7 +304,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _linger(self) -> None:
         """Closing with input unread would reset the connection, and could lose the reply."""
-        self._phase, self._unread, self._window = _LINGERING, b"", self._scratch
+        self._phase, self._unread, self._reader = _LINGERING, b"", None
         if self._lost:
             self._server.connections.discard(cast(Any, self))
         elif self.hung_up or self._transport.is_closing():

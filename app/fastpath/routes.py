@@ -24,14 +24,14 @@ class Route(NamedTuple):
 
 class Routes(dict[bytes, Route]):
     def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+        self.gate = gate
 
     def __missing__(self, text: bytes) -> Route:
         """Raises only for what is not HTTP."""
         head, endpoint = parse_head(text), None
         if head.method == "POST" and head.length is not None:
             with suppress(Failure):
-                admission = self._gate.admit(head)
+                admission = self.gate.admit(head)
                 endpoint = None if admission.coding else admission.endpoint
         route = Route(head, endpoint, head.length or 0)
         if len(text) <= _LONGEST_REMEMBERED:

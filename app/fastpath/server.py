@@ -17,7 +17,8 @@ from fastapi import FastAPI
 
 from app.api.banner import banner
 from app.fastpath import heap
-from app.fastpath.connection import Common, Connection
+from app.fastpath.connection import Connection
+from app.fastpath.routes import Routes
 from app.settings import Settings
 from gpu.errors import Code, Failure
 
@@ -54,7 +55,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         async with AsyncExitStack() as lifespan:
             await lifespan.enter_async_context(self._app.router.lifespan_context(self._app))
-            self._common = Common(gate := self._app.state.gate)
+            self._routes = Routes(gate := self._app.state.gate)
             await self.on_tick(0)  # For the first reply's date.
             gc.freeze()  # What start-up made lives for good, and would lengthen each collection.
             try:
@@ -65,13 +66,12 @@ class Server(uvicorn.Server):
             self._lifespan = lifespan.pop_all()
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_PER_TRIM == 0 and not self._common.gate.context.budget.used:
+        if counter % _TICKS_PER_TRIM == 0 and not self._routes.gate.context.budget.used:
             heap.return_free_blocks()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._lifespan:
-            self._common.draining = True
             for server in self.servers:
                 server.close()
             connect = partial(self._connect, config=self.config, server_state=self.server_state)
@@ -87,7 +87,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     def _connect(self, **from_uvicorn: Any) -> Connection:
-        return Connection(self._common, **from_uvicorn)
+        return Connection(self._routes, **from_uvicorn)
 
     def _bind(self) -> socket.socket:
         try:

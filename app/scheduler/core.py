@@ -69,15 +69,16 @@ class Scheduler:
     def submit(self, job: Job, ticket: Ticket) -> None:
         """Runs a job, and finishes its ticket later."""
         program = self._programs[job.variant.program]
-        self._route(Attempt(job, ticket, program, perf_counter_ns(), program.spec.devices))
+        devices = program.spec.devices
+        attempt = Attempt(job, ticket, program, perf_counter_ns(), devices)
+        if len(devices) == 1:
+            self._devices[devices[0]].submit(attempt)
+        else:
+            self._route(attempt)
 
     def _route(self, attempt: Attempt) -> None:
-        devices, positions = self._devices, attempt.devices
-        if len(positions) == 1:
-            devices[positions[0]].submit(attempt)
-        else:
-            variant = attempt.job.variant
-            min((devices[at] for at in positions), key=lambda d: d.load(variant)).submit(attempt)
+        devices = (self._devices[at] for at in attempt.devices)
+        min(devices, key=lambda device: device.load(attempt.job.variant)).submit(attempt)
 
     # Programs
 
