@@ -67,7 +67,7 @@ class Parameter:
     either 8-bit type. None for void and for structs. A vector such as float4 has its lanes'."""
     lanes: int = 1
     alignment: int = 1
-    """What a pointer's address must be a multiple of."""
+    """What a pointer's address, or an integer, must be a multiple of."""
 
 
 @dataclass(frozen=True)

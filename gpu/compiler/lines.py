@@ -22,9 +22,10 @@ def source_line(ptx: str, line: int, files: Container[str]) -> tuple[str, int] |
     callers: dict[tuple[str, ...], tuple[str, ...]] = {}
     found = None
     for location in _LOCATION.finditer("\n".join(ptx.split("\n")[:line])):
-        place = location.group(1, 2, 3)
-        if names.get(place[0]) not in files:
-            call = location.group(4, 5, 6)
+        place, call = location.group(1, 2, 3), location.group(4, 5, 6)
+        name = names.get(place[0], "")
+        # Other tools give their own headers by absolute paths.
+        if name not in files or (name.startswith("/") and call[0]):
             place = callers[place] = callers.get(call, call)
         if names.get(place[0]) in files and int(place[1]):
             found = names[place[0]], int(place[1])

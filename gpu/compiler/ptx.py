@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Set
 from functools import cached_property
+from pathlib import Path
 
 from gpu.compiler.binary import Binary, Ptx, Signature, Unit, Variable
 from gpu.compiler.declarations import malformed, read_declarations, without_comments
@@ -21,6 +22,10 @@ _TARGETS = re.compile(r"\.target\s+\w+(\s*,\s*\w+)*")
 _DEBUG_TARGET = re.compile(r"(\.target\b[^\n]*?),\s*debug\b")
 _GRID_WORKSPACE = re.compile(r"%envreg[12]\b")
 """Where the driver puts the address of a cooperative launch's barrier."""
+_GRID_SYNC = without_comments(Path(__file__).with_name("grid_sync.ptx").read_text())
+_GRID_SYNC_EXTERN = re.compile(
+    r"\.extern\s+\.func\s*\([^()]*\)\s*(cudaCGGetIntrinsicHandle|cudaCGSynchronize)\s*\([^()]*\)\s*;"
+)
 
 
 class PtxModule:
@@ -93,10 +98,16 @@ def read_ptx(unit: Ptx, arch: int) -> Binary:
     _check_header(ptx, arch)
     if ".address_size" not in ptx:  # The assembler knows only this one.
         ptx = _TARGETS.sub(r"\g<0> .address_size 64", ptx, count=1)
-    module = PtxModule(ptx)
+    module = PtxModule(_GRID_SYNC_EXTERN.sub(_definition, ptx))
     kernels, variables = look_up(unit, module.entries, module.variables)
     signatures = {name: module.signature(symbol) for name, symbol in kernels.items()}
     return module.select(unit, signatures, variables)
+
+
+def _definition(extern: re.Match[str]) -> str:
+    """Ours, on the first line of the declaration that it replaces."""
+    [span] = [span for span in read_declarations(_GRID_SYNC).spans if extern[1] in span.names]
+    return " ".join(_GRID_SYNC[span.start : span.end].split()) + "\n" * extern[0].count("\n")
 
 
 def _check_header(ptx: str, arch: int) -> None:

@@ -63,6 +63,7 @@ _TYPEDEFS = {
     "half": "float16",
 }
 _QUALIFIER = re.compile(r"\b(const|volatile|__restrict__|__restrict|restrict)\b")
+_ALIGNAS = re.compile(r"\balignas\((\d{1,4})\)")
 _OPAQUE = re.compile(r"void|(struct|class)( [\w:]+)?")
 
 
@@ -117,7 +118,8 @@ def parse_signature(text: str) -> tuple[Parameter, ...]:
 
 
 def _declared(text: str) -> Parameter:
-    base, pointer, rest = text.partition("*")
+    base, pointer, rest = _ALIGNAS.sub("", text).partition("*")
+    multiple = max([1, *map(int, _ALIGNAS.findall(text))])
     words = _QUALIFIER.sub("", base).split()
     # With no star, the last word may be the parameter's name.
     for name in [" ".join(words)] if pointer else [" ".join(words), " ".join(words[:-1])]:
@@ -128,10 +130,10 @@ def _declared(text: str) -> Parameter:
         raise ValueError(f"{text.strip()[:80]!a} is not a type such as int, const float* or struct")
     width = 0 if dtype is None else int(re.sub(r"\D", "", dtype) or 8) // 8
     if not pointer:
-        return Parameter(width * lanes, text.strip(), dtype=dtype, lanes=lanes)
+        return Parameter(width * lanes, text.strip(), dtype=dtype, lanes=lanes, alignment=multiple)
     if "*" in rest:
-        return Parameter(8, text.strip(), True, False, "uint64", 1, 8)
-    alignment = max(width, 1) if lanes == 3 else min(max(width * lanes, 1), 16)
+        return Parameter(8, text.strip(), True, False, "uint64", 1, max(multiple, 8))
+    alignment = max(multiple, width if lanes == 3 else min(width * lanes, 16))
     return Parameter(8, text.strip(), True, "const" in base.split(), dtype, lanes, alignment)
 
 

@@ -8,7 +8,7 @@ from gpu.compiler.compilation import Compilation
 from gpu.compiler.diagnostics import compile_failure, diagnostic_at
 from gpu.compiler.draft import Draft
 from gpu.compiler.fatbin import read_cubin
-from gpu.compiler.lines import source_line
+from gpu.compiler.lines import source_files, source_line
 from gpu.compiler.nvrtc import Nvrtc
 from gpu.compiler.options import assembler_options
 from gpu.compiler.ptx import read_ptx
@@ -47,5 +47,9 @@ def _ptx(unit: Ptx, arch: int) -> Binary:
     except AssemblyError as error:
         if all("requires ABI" in message for _, message in error.rejections):
             return binary  # A function with several results cannot be linked; the driver takes it.
-        log = [f"line {line}: {message}" if line else message for line, message in error.rejections]
+        log, files = [], source_files(binary.ptx)
+        for line, message in error.rejections:
+            place = source_line(binary.ptx, line or 0, files)
+            origin = " (from {}:{})".format(*place) if place else ""
+            log.append(f"line {line}{origin}: {message}" if line else message)
         raise Failure(Code.PtxLoad, f"the PTX is malformed: {log[0]}", log="\n".join(log)) from None

@@ -129,6 +129,13 @@ class Arguments:
         elif (dtype := self._dtype_for(parameter, value)) is not None:
             signless = dtype.kind == "u" and parameter.dtype in (None, "char")
             slot = number_as(value, dtype, self._inputs, field, signless=signless)
+            if parameter.alignment > 1 and isinstance(value, Expression):
+                what = (
+                    f"{value} modulo {parameter.alignment}, as the kernel was compiled to assume,"
+                )
+                self.requirements.append(
+                    Requirement(value % parameter.alignment, ZERO, ZERO, field, what)
+                )
         if slot is None:
             raise self._misfit(parameter, field, self._describe(value))
         return slot

@@ -160,3 +160,9 @@ def test_a_cooperative_grid_fits_on_the_device(build):
         assert (refused["limit"], "grid.sync" in refused["hint"]) == (132 * each, True)
     apart = TOGETHER | {"steps": [TOGETHER["steps"][0] | {"kernel": "rank"}]}
     assert not launch_of(build(apart), blocks=100_000).cooperative
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_a_whole_grid_synchronizes(server, mode):
+    reply = server.replay(server.submit(TOGETHER), {"blocks": 5}, mode=mode)
+    assert reply["outputs"]["y"] == [320, 320 * 320]

@@ -256,3 +256,7 @@ def test_only_a_launched_kernel_can_be_unsupported(server):
         }}
         __global__ void samples(float* y, cudaTextureObject_t t) {{ *y = fetch(t); }}"""
     assert result(server, document({"kernel": "add", "args": ["y"]}, source=source)) == [1, 1]
+    sampling = document({"kernel": "samples", "args": ["y", 0]}, source=source)
+    failure = refusal(server, sampling, "NotSupported")
+    assert [failure[key] for key in ("file", "line", "kernel")] == ["source.cu", 3, "samples"]
+    assert "PTX" not in failure["detail"]
