@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpu.driver.interface import DeviceInfo
+from gpu.pipeline.batching import check_batching
 from gpu.pipeline.binder import Binder, writes_of
 from gpu.pipeline.document import parse
 from gpu.pipeline.expressions import ExpressionError
@@ -34,6 +35,7 @@ def build(
 
 def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
     modules = Modules(parsed, compile, device)
+    check_batching(parsed, modules)
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
         from gpu.compute import lower  # Most pipelines never pay for this import.
 
@@ -46,6 +48,8 @@ def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: in
         tasks=bound.tasks,
         hidden=bound.hidden,
         fresh=bound.fresh,
+        state_written=bound.state_written,
+        state_marked=bound.state_marked,
         by_value=tuple(sorted(bound.by_value)),
         alarms=tuple(bound.alarms),
         modules=tuple(modules.binaries),

@@ -30,6 +30,7 @@ from gpu.pipeline.expressions import (
     ZERO,
     Expression,
     ExpressionError,
+    cdiv,
     integer,
     maximum,
     minimum,
@@ -53,12 +54,13 @@ from gpu.pipeline.model import (
     Step,
     Tensor,
     WhileStep,
+    marks_of,
     spell,
     walk,
 )
 from gpu.pipeline.modules import FILL64, TEST_IF, TEST_WHILE, Modules
 from gpu.pipeline.overloads import choose, parameters_for
-from gpu.pipeline.plan import Alarm, Home
+from gpu.pipeline.plan import PIECE, Alarm, Home
 from gpu.pipeline.problems import Problems, child
 from gpu.pipeline.sizes import Check, Count, ProductSizes, open_checks
 from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
@@ -97,10 +99,19 @@ class Binder:
         self.exclusive = False
         """Whether a replay changes module variables."""
 
-        self._written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
+        writes = [writes_of(step, modules) for step in walk(parsed.steps)]
+        self._written = set[str]().union(*writes)
+        self.state_written = frozenset(self._written & parsed.state.keys())
+        self.state_marked = self.state_written - {
+            name for names in writes for name in names if marks_of(name) not in names
+        }
         self.fresh = frozenset(self._written & parsed.constants.keys())
         """The constants of which each lane needs its own copy."""
         self._tensors = {**parsed.tensors, STATUS: Tensor(_WORD, (ONE,))}
+        for name, (tensor, _) in parsed.state.items():
+            pieces = cdiv(product(tensor.shape) * tensor.dtype.itemsize, PIECE)
+            marks = Window(Place(Home.MARKS, name, ZERO), Tensor(_BYTE, (pieces,)), pieces, True)
+            self._windows[Reference(marks_of(name))] = marks
         for name in parsed.outputs:
             if name not in self._written:
                 self._problems.add(child("/outputs", name), f"no step writes the output '{name}'")

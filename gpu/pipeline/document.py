@@ -10,9 +10,9 @@ from typing import Any
 from gpu.pipeline import schema
 from gpu.pipeline.code import read_modules
 from gpu.pipeline.declarations import Declarations
-from gpu.pipeline.model import Parsed
+from gpu.pipeline.model import Batch, Parsed
 from gpu.pipeline.plan import Values
-from gpu.pipeline.problems import Problems, invalid
+from gpu.pipeline.problems import Problems, did_you_mean, invalid
 from gpu.pipeline.reading import Item
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.steps import StepReader
@@ -70,6 +70,7 @@ def parse(
         checkpoint=declared.checkpoint,
         blobs=frozenset(declared.blobs.digests),
         tf32="precision" in fields and fields["precision"].choice(schema.PRECISIONS) == "tf32",
+        batch=_batch(fields["batch"], declared) if "batch" in fields else None,
         stack=_stack(fields["stack"]) if "stack" in fields else schema.DEFAULT_STACK,
     )
     problems.raise_if_any()
@@ -86,6 +87,19 @@ def _name(item: Item) -> str:
 
 def _device(item: Item) -> str | None:
     return brief(item.value) if type(item.value) is int else item.string()
+
+
+def _batch(item: Item, declared: Declarations) -> Batch | None:
+    fields = item.fields(schema.BATCH, *schema.BATCH)
+    if not fields.keys() >= schema.BATCH.keys():
+        return None
+    dim, rows = fields["dim"].string(), fields["max"].value
+    if dim is not None and dim not in declared.dims:
+        advice = did_you_mean(dim, declared.dims) or "; a dim is a bare name in an input's shape"
+        fields["dim"].report(f"{brief(dim)} is not a dim{advice}")
+    if type(rows) is not int or not 1 <= rows <= schema.MAX_BATCH:
+        fields["max"].refuse(f"a number of rows from 1 to {schema.MAX_BATCH}")
+    return Batch(dim or "", rows)
 
 
 def _stack(item: Item) -> int:

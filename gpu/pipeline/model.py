@@ -29,6 +29,11 @@ def spell(dtype: DType, shape: Iterable[Expression | int]) -> str:
     return f"{dtype.name}[{', '.join(map(str, shape))}]"
 
 
+def marks_of(state: str) -> str:
+    """The hidden uint8 tensor that is a state tensor's `Home.MARKS`."""
+    return f"$marks {state}"
+
+
 def element_name(name: str, index: int) -> str:
     """The hidden scalar that stands for one element of an input that goes by value."""
     return f"${name}[{index}]"
@@ -123,6 +128,13 @@ class Requirement(NamedTuple):
     """What the value is, to start a sentence, such as `axis 0 of 'b'`."""
     step: str | None = None
     """The step to blame, where several were fused into the one that has it."""
+
+
+class Batch(NamedTuple):
+    """Requests may share a launch along this dim, up to `max` rows in all."""
+
+    dim: str
+    max: int
 
 
 class Origin(Enum):
@@ -272,6 +284,7 @@ class Parsed:
     warm: tuple[Values, ...]
     checkpoint: bool
     blobs: frozenset[str]
+    batch: Batch | None
     stack: int
     """The bytes that a thread of a recursive kernel has for its calls."""
     tf32: bool = False

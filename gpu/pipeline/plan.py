@@ -15,6 +15,8 @@ from gpu.driver.interface import Dim3
 Values: TypeAlias = Mapping[str, int | float]
 """A request's dims and scalars, by name."""
 
+PIECE = 256
+"""The bytes of state that a commit moves at a time."""
 WORKSPACE = 32 << 20
 """The memory that a lane with products keeps for cuBLAS."""
 
@@ -26,6 +28,8 @@ class Home(Enum):
     """Inputs, outputs, buffers, and fresh copies of constants that a step may write."""
     CONSTANT = auto()
     STATE = auto()
+    MARKS = auto()
+    """A byte for each `PIECE` of that state tensor, which a kernel sets to 1 as it stores there."""
     VARIABLE = auto()
     """A `__device__` or `__constant__` variable."""
     INITIAL = auto()

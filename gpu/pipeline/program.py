@@ -48,6 +48,8 @@ class Program:
         tasks: tuple[Task, ...],
         hidden: Mapping[str, Tensor],
         fresh: frozenset[str],
+        state_written: frozenset[str],
+        state_marked: frozenset[str],
         by_value: tuple[str, ...],
         alarms: tuple[Alarm, ...],
         modules: tuple[Binary, ...],
@@ -59,6 +61,7 @@ class Program:
         self.device = parsed.device
         self.warm = parsed.warm
         self.dims = parsed.dims
+        self.batch = parsed.batch
         self.stack = parsed.stack
         self.blobs = parsed.blobs
         self.generated = parsed.generated
@@ -76,6 +79,10 @@ class Program:
         self.constants = {name: stored.contents for name, stored in parsed.constants.items()}
         self.state_contents = {name: stored.contents for name, stored in parsed.state.items()}
         self.state, self.state_size = _regions(parsed.state, parsed.tensors, {}, 0)
+        self.state_written = state_written
+        """The state tensors that a step may write."""
+        self.state_marked = state_marked
+        """Those of them whose every store is noted in their `Home.MARKS`."""
         self.checkpoint = parsed.checkpoint
 
         self._scalars = {name: each for name, each in self.inputs.items() if each.shape is None}

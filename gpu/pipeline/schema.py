@@ -14,6 +14,7 @@ PIPELINE_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,127}"
 DIGEST = "sha256:[0-9a-f]{64}"
 MAX_WARM = 256
+MAX_BATCH = 65_536
 MAX_MODULES = 256
 ALIGNMENTS = [1 << bits for bits in range(8)]
 DEFAULT_STACK, STACKS = 8192, range(1024, 524_288 + 1)
@@ -135,6 +136,11 @@ _CODE: Members = {
 }
 MODULE: Members = {**_CODE, **_NOTE}
 
+BATCH: Members = {
+    "dim": _of("string", "The dim whose rows are independent."),
+    "max": _of("integer", "The most rows of one launch.", minimum=1, maximum=MAX_BATCH),
+}
+
 DOCUMENT: Members = {
     "$schema": _of("string", "Where editors find this schema."),
     "name": _of("string", "Its name in URLs.", pattern=f"^{PIPELINE_NAME}$"),
@@ -154,6 +160,7 @@ DOCUMENT: Members = {
     "constants": _section("Fixed values, such as weights.", CONSTANT),
     "state": _section("Kept between the replays of a session.", STATE),
     "checkpoint": _CHECKPOINT,
+    "batch": {**_object(BATCH, *BATCH), "description": "Lets requests share a launch."},
     "precision": _of("string", "tf32 lets float32 products use tensor cores.", enum=PRECISIONS),
     "stack": _of(
         "integer",

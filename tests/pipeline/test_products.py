@@ -1,4 +1,4 @@
-"""The steps that only lowering makes: cuBLAS products, and choices between forms."""
+"""The steps that only lowering makes: cuBLAS products, choices between forms, and marked stores."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import gpu.build
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import parse
 from gpu.pipeline.expressions import ONE, ZERO, integer, minimum, symbol
-from gpu.pipeline.model import ChoiceStep, Matrix, ProductStep, RepeatStep
+from gpu.pipeline.model import ChoiceStep, Matrix, ProductStep, Reference, RepeatStep, marks_of
 from gpu.pipeline.plan import WORKSPACE, Address, Fill, Home, Operand, Product
 
 pytestmark = pytest.mark.host
@@ -35,8 +35,8 @@ PRODUCT = ProductStep(
 
 @pytest.fixture
 def lowered(build, monkeypatch):
-    def lowered(*steps, **options):
-        parsed = replace(parse(DOCUMENT), steps=steps)
+    def lowered(*steps, document=DOCUMENT, **options):
+        parsed = replace(parse(document), steps=steps)
         monkeypatch.setattr(gpu.build, "parse", lambda *_, **__: parsed)
         return build(DOCUMENT, **options)
 
@@ -78,3 +78,19 @@ def test_precision_is_one_of_two():
     assert (parse(DOCUMENT).tf32, parse(DOCUMENT | {"precision": "tf32"}).tf32) == (False, True)
     with pytest.raises(Failure, match="/precision: must be 'full' or 'tf32'"):
         parse(DOCUMENT | {"precision": "half"})
+
+
+def test_state_is_marked_only_if_every_writer_marks_it(lowered):
+    document = {
+        "source": "__global__ void put(int* state, unsigned char* marks) {}",
+        "state": dict.fromkeys(("marked", "mixed", "idle"), "int32[100]"),
+        "steps": [{"kernel": "put", "grid": 1}, {"fill": "mixed", "value": 1}],
+    }
+    put, fill = parse(document).steps
+    marking = [
+        replace(put, args=(Reference(n), Reference(marks_of(n)))) for n in ("marked", "mixed")
+    ]
+    program = lowered(*marking, fill, document=document)
+    assert (program.state_written, program.state_marked) == ({"marked", "mixed"}, {"marked"})
+    op = program.plan({}, program.layout({})).nodes[0].op
+    assert (op.args[1], op.read_only) == (Address(Home.MARKS, "marked"), ())
