@@ -54,13 +54,14 @@ from gpu.pipeline.model import (
     Step,
     Tensor,
     WhileStep,
+    loop_limit,
     marks_of,
     spell,
     walk,
 )
 from gpu.pipeline.modules import FILL64, TEST_IF, TEST_WHILE, Modules
 from gpu.pipeline.overloads import choose, parameters_for
-from gpu.pipeline.plan import PIECE, Alarm, Home
+from gpu.pipeline.plan import PIECE, Home
 from gpu.pipeline.problems import Problems, child
 from gpu.pipeline.sizes import Check, Count, ProductSizes, open_checks
 from gpu.pipeline.types import DTYPES, brief, encode, is_float, misfit
@@ -313,9 +314,9 @@ class Binder:
             bodies = self._tasks(step.steps), self._tasks(step.otherwise)
             return Decision(test(TEST_IF), None, progress.name, bodies)
         limit = Number(step.limit, _LONG, "max")
-        shown = str(step.limit) if limit.names else int.from_bytes(limit.resolve({}), "little")
-        detail = f"'{step.flag}' was still set after {shown} rounds"
-        self.alarms.append(Alarm(Code.LoopLimit.name, step.label, detail, {"limit": shown}))
+        if not limit.names:
+            limit.resolve({})
+        self.alarms.append(loop_limit(step))
         rest = limit, Place(Home.LANE, STATUS, ZERO), encode(len(self.alarms), _WORD, "alarm")
         first, again = test(TEST_WHILE, *rest, b"\1"), test(TEST_WHILE, *rest, b"\0")
         return Decision(first, again, progress.name, (self._tasks(step.steps),))

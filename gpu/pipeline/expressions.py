@@ -141,6 +141,18 @@ class Expression:
     def __rshift__(self, other: Operand) -> Expression:
         return _operation(">>", self, other)
 
+    def __pow__(self, other: Operand) -> Expression:
+        return _operation("**", self, other)
+
+    def __and__(self, other: Operand) -> Expression:
+        return _operation("&", self, other)
+
+    def __or__(self, other: Operand) -> Expression:
+        return _operation("|", self, other)
+
+    def __xor__(self, other: Operand) -> Expression:
+        return _operation("^", self, other)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -245,12 +257,22 @@ def _clog2(value: int) -> int:
     return max(value - 1, 0).bit_length()
 
 
+def _power(base: int, exponent: int) -> int:
+    if exponent < 0:
+        raise ValueError("a negative power of an integer")
+    return int(base ** (exponent if abs(base) <= 1 else min(exponent, MAX_BITS + 1)))
+
+
 _OPERATIONS: Mapping[str, Callable[..., int]] = {
     "*": operator.mul,
     "//": operator.floordiv,
     "%": operator.mod,
     "<<": lambda value, count: value << min(count, MAX_BITS + 1),
     ">>": operator.rshift,
+    "**": _power,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
     "cdiv": lambda dividend, divisor: -(-dividend // divisor),
     "clog2": _clog2,
     "min": min,

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from gpu.compiler.binary import Dim3, Parameter, Unit
+from gpu.errors import Code
 from gpu.pipeline.expressions import ZERO, Expression, symbol
 from gpu.pipeline.formulas import Formula
 from gpu.pipeline.plan import Alarm, Contents, Values
@@ -302,6 +303,13 @@ class Parsed:
             **self.buffers,
             **{n: stored.tensor for n, stored in {**self.constants, **self.state}.items()},
         }
+
+
+def loop_limit(step: WhileStep) -> Alarm:
+    """What the device raises when a loop would pass its `max`."""
+    limit = str(step.limit) if step.limit.constant is None else step.limit.constant
+    detail = f"'{step.flag}' was still set after {limit} rounds"
+    return Alarm(Code.LoopLimit.name, step.label, detail, {"limit": limit})
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
