@@ -7,7 +7,7 @@ which names each part uses.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,8 @@ _DIRECTIVE = re.compile(r"\s*#\s*(\w*)\s*(.*)", re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _CLASS_KEYS = ("struct", "class", "union", "enum")
 _NOT_A_NAME = re.compile(
-    r"__\w+__|__declspec|alignas|decltype|noexcept|throw|requires|explicit|final|const|void"
+    r"__(attribute|asm|align|builtin_align|launch_bounds|cluster_dims|block_size|maxnreg)__"
+    r"|__declspec|alignas|decltype|noexcept|throw|requires|explicit|final|const|void"
 )
 """What may stand before a parenthesis or a brace without being the name that is declared."""
 _MAX_DEPTH = 64
@@ -123,53 +124,80 @@ class Outline:
         return Declaration("macro", tokens[at:after], tokens[after - 1].end, []), after
 
     def _declaration(self, first: int, stop: int, depth: int) -> tuple[Declaration, int]:
-        tokens, at = self._tokens, first
-        kind: Literal["function", "type", "other"] = "other"
-        names: list[Token] = []
-        name: Token | None = None
-        head_end = colon = None
-        body, members = None, []
-        while at < stop and (text := tokens[at].text) not in ";}":
-            if text == "<" and tokens[at - 1].text.isidentifier():
-                at = self._closing_angle(at, stop)
-            elif head_end is not None and body is None:  # In an initializer.
-                names += tokens[at + 1 : at + 2] if text == "," else []
-            elif text == "operator" and kind != "function":
-                name, at = tokens[at], self._parameters_of_operator(at, stop) - 1
-            elif text in _CLASS_KEYS and kind == "other":
-                kind = "type"
-            elif text == "(" and kind != "function" and name and not self._is_attribute(at):
-                kind, names = "function", [name]
-            elif text == ":" and colon is None:
-                colon = at
-                names += [name] if kind == "type" and name else []
-            elif text == "{" and kind == "function":
-                if colon is None or tokens[at - 1].text in ")}...":
-                    end = tokens[after := min(self._closers[at], stop - 1)].end
-                    span = tokens[colon or at].start, end
-                    return Declaration(
-                        kind, tokens[first : colon or at], end, names, span
-                    ), after + 1
-            elif text == "{" and kind == "type" and body is None:
-                closer, head_end = min(self._closers[at], stop - 1), colon or at
-                body = tokens[head_end].start, tokens[closer].end
-                names += [name] if name and colon is None else []
-                name = None
-                if any(token.text == "enum" for token in tokens[first:at]):
-                    names += [token for token in tokens[at:closer] if token.text.isidentifier()]
-                elif depth < _MAX_DEPTH:
-                    members = list(self._scope(at + 1, closer, depth + 1))
-            elif text in "={,[" and kind != "function":
-                names += [name] if name else []
-                head_end = at if text in "={" and head_end is None else head_end
-            elif text.isidentifier() and not _NOT_A_NAME.fullmatch(text):
-                name = tokens[at]
-            at = (self._closers[at] if tokens[at].text in _CLOSERS else at) + 1
-        after = min(at + 1, stop)
-        names += [name] if name and kind != "function" else []
-        head = tokens[first : max(head_end or after, first + 1)]
-        kind = "other" if kind == "type" and body is None else kind
-        return Declaration(kind, head, tokens[after - 1].end, names, body, members=members), after
+        """The one that starts at `first`, and where the next starts."""
+        tokens, outer = self._tokens, []
+        for at in self._outside_brackets(first, stop):
+            outer.append(at)
+            defines = tokens[at].text == "{" and self._opens_function(outer)
+            if defines or tokens[at].text in (";", "}"):
+                break
+        after = min(self._closers.get(at, at) + 1, stop)
+        cut = self._first_of((":", "=", "{"), outer[1:]) or after
+        head, end = tokens[first:cut], tokens[after - 1].end
+
+        if (name := self._function_name(outer)) or defines:
+            body = (tokens[cut].start, end) if defines and cut < after else None
+            return Declaration("function", head, end, [name] if name else [], body), after
+        declaration = Declaration("other", head, end, list(self._declarators(outer)))
+        opening = self._first_of(("{", "="), outer[1:])
+        if (
+            opening
+            and tokens[opening].text == "{"
+            and self._first_of(_CLASS_KEYS, outer) is not None
+        ):
+            closer = min(self._closers[opening], after - 1)
+            declaration.kind, declaration.body = "type", (tokens[cut].start, tokens[closer].end)
+            declaration.names += self._declarators([at for at in outer if at > closer])
+            if self._first_of(("enum",), outer) is not None:
+                declaration.names += filter(_is_name, tokens[opening:closer])
+            elif depth < _MAX_DEPTH:
+                declaration.members = list(self._scope(opening + 1, closer, depth + 1))
+        return declaration, after
+
+    def _outside_brackets(self, at: int, stop: int) -> Iterator[int]:
+        """The positions of tokens. An opening bracket stands for all that it holds."""
+        while at < stop:
+            yield at
+            text = self._tokens[at].text
+            if text == "operator":  # Its symbol is no bracket.
+                at = self._first_of(("(", ";"), range(at + 2, stop)) or stop
+            elif text == "<" and self._tokens[at - 1].text.isidentifier():
+                at = self._closing_angle(at, stop) + 1
+            else:
+                at = self._closers.get(at, at) + 1
+
+    def _opens_function(self, outer: Sequence[int]) -> bool:
+        """Whether the last of these, a brace, does: it could also open a type or a value."""
+        before = self._tokens[outer[-1] - 1].text
+        if self._first_of(("=",), outer) is not None:
+            return False
+        if self._function_name(outer):
+            return self._first_of((":",), outer) is None or before in (")", "}", ".")
+        return before == ")" and self._first_of(_CLASS_KEYS, outer) is None
+
+    def _function_name(self, outer: Iterable[int]) -> Token | None:
+        name = None
+        for at in outer:
+            token = self._tokens[at]
+            if token.text in (":", "=", "{"):
+                break
+            if token.text == "(" and name and not self._is_attribute(at):
+                return name
+            name = token if _is_name(token) else name
+        return None
+
+    def _declarators(self, outer: Iterable[int]) -> Iterator[Token]:
+        """For each item of a list, the last name before its size, its bases or its value."""
+        name, named = None, False
+        for token in map(self._tokens.__getitem__, outer):
+            if token.text in (",", ";", ":", "=", "[", "{"):
+                yield from [name] if name and not named else []
+                name, named = None, token.text != ","
+            elif _is_name(token):
+                name = token
+
+    def _first_of(self, texts: Container[str], positions: Iterable[int]) -> int | None:
+        return next((at for at in positions if self._tokens[at].text in texts), None)
 
     def _is_attribute(self, parenthesis: int) -> bool:
         """Whether it follows a keyword, holds a pointer's name, or belongs to a leading macro."""
@@ -185,16 +213,16 @@ class Outline:
     def _closing_angle(self, at: int, stop: int) -> int:
         """`at` itself, if it turns out to be no bracket."""
         depth, position = 0, at
-        while position < stop and (text := self._tokens[position].text) not in ";{}":
+        while position < stop and (text := self._tokens[position].text) not in (";", "{", "}"):
             depth += (text == "<") - (text == ">")
             if not depth:
                 return position
             position = (self._closers[position] if text in _CLOSERS else position) + 1
         return at
 
-    def _parameters_of_operator(self, at: int, stop: int) -> int:
-        opening = (i for i in range(at + 2, stop) if self._tokens[i].text in "(;")
-        return next(opening, stop)
+
+def _is_name(token: Token) -> bool:
+    return token.text.isidentifier() and not _NOT_A_NAME.fullmatch(token.text)
 
 
 def _closers(tokens: Sequence[Token]) -> dict[int, int]:

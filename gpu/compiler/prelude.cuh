@@ -11,6 +11,9 @@
 #undef __managed__
 #define __managed__ __device__
 
+// C++17 dropped it, which nvcc only warns of.
+#define register
+
 // The same types as in libcu++, which declares them again.
 typedef signed char int8_t, int_least8_t, int_fast8_t;
 typedef short int16_t, int_least16_t, int_fast16_t;

@@ -51,7 +51,8 @@ KERNEL scale(float* data, const __half* x, Gain gain) {
 #else
 KERNEL scale(float* __restrict__ data, const __half* x, Gain gain) {
 #endif
-    data[blocks(1)] = gain(widen(*x));
+    register int at = blocks(1);
+    data[at] = gain(widen(*x));
 }
 void scale(float* y) { app::scale<<<blocks(9), 256>>>(y, nullptr, Gain("2")); }
 }
@@ -85,7 +86,7 @@ def test_host_code_does_no_harm(compiler, ending):
     binary = compiler.compile(Source(PROGRAM.replace("\n", ending), ("app::scale",)), 90)
     assert [p.size for p in binary.kernels["app::scale"].parameters] == [8, 8, 4]
     store = binary.ptx.index("st.global")
-    line = PROGRAM[: PROGRAM.index("data[blocks")].count("\n") + 1
+    line = PROGRAM[: PROGRAM.index("data[at]")].count("\n") + 1
     assert source_line(binary.ptx, binary.ptx.count("\n", 0, store) + 1, ["source.cu"]) == (
         "source.cu",
         line,
@@ -179,9 +180,16 @@ def test_names_are_found_in_every_kind_of_declaration():
         using j = Pair<int, float>;
         template <> struct k<int> final : Base<int> { k() : x{1} {} };
         ATTRIBUTE(1) auto ns::l(int (*callback)(int)) noexcept -> int { return 1; }
+        inline void __m__(int) {}
+        void (*n(int))(int) {}
         bool operator<(b, b);"""
     found = [{name.text for name in each.names} for each in Outline(text).declarations]
-    assert found == [*map(set, ["a", "bcd", "efg", "hi", "j", "k", "l"]), {"operator"}]
+    assert found == [
+        *map(set, ["a", "bcd", "efg", "hi", "j", "k", "l"]),
+        {"__m__"},
+        set(),
+        {"operator"},
+    ]
 
 
 @settings(max_examples=150)
