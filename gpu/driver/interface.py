@@ -158,7 +158,7 @@ class Gemm(NamedTuple):
 class Finding(NamedTuple):
     """A flaw that does not stop a kernel."""
 
-    code: Literal["BankConflict", "SharedMemoryRace"]
+    code: Literal["BankConflict", "SharedMemoryRace", "GlobalMemoryRace", "NotANumber"]
     file: str | None
     line: int | None
     detail: str

@@ -73,13 +73,14 @@ class Function:
             site.act = info.wait.act and routine(info.wait.act)
             site.operation, site.polls, site.table = info.wait.operation, info.wait.polls, table
         checks = [abi.Check(check.status, check.alignment) for check in image.checks]
+        self.checks = (abi.Check * len(checks))(*checks)
         self.program = program
         program.sites = self.sites
         if image.copies_async:
             program.start_copy = routine("start_copy")
             program.await_copies = routine("await_copies")
         program.find_culprit = code.address(image.culprit_symbol)
-        program.checks = (abi.Check * len(checks))(*checks)
+        program.checks = self.checks
         program.static_shared = image.dynamic_start
         program.parameter_size = sum(image.parameters[-1]) if image.parameters else 0
         program.saved_size = image.saved_size
@@ -153,6 +154,9 @@ class Module:
                     optimizer=loader.optimizer.inbox,
                     patience=PATIENCE_NS if improvable and kernel.ir else 0,
                 )
+                if loader.watch:
+                    program.watch = ctypes.pointer(loader.watch)
+                    program.watch_access = routine("watch")
                 self.kernels[kernel.name] = Function(kernel, code, program, self.variables)
                 loader.functions[ctypes.addressof(program)] = self.kernels[kernel.name]
                 undo.callback(loader.forget, ctypes.addressof(program))
@@ -182,6 +186,7 @@ class Loader:
         self.memory = memory
         self.cache_dir = cache_dir
         self.checking = checking
+        self.watch = abi.Watch.from_buffer(reserve(ctypes.sizeof(abi.Watch))) if checking else None
         self.stack = DEFAULT_STACK
         self.printer = Printer(memory)
         self.functions: dict[int, Function] = {}
@@ -250,3 +255,4 @@ class Loader:
     def _collect(self, function: Function) -> None:
         if self.checking:
             self._findings += reports.take_findings(function.image, function.sites)
+            self._findings += reports.take_global_races(function.image, function.checks)

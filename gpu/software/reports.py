@@ -13,7 +13,7 @@ from gpu.software.memory import FIRST_SLOT, RANGES_SLOT, READ_ONLY, Memory, slot
 from gpu.software.native import abi, barriers, checker
 from gpu.software.printf import ThreadView
 from gpu.software.ptx.addressing import WINDOWS
-from gpu.software.ptx.image import Access, Follower, KernelImage, SourceLine
+from gpu.software.ptx.image import Access, CheckInfo, Follower, KernelImage, SourceLine
 
 _TENSOR = "the tensor"
 _SPACES = {slot: space for space, slot in WINDOWS.items()}
@@ -151,3 +151,26 @@ def take_findings(kernel: KernelImage, sites: ctypes.Array[abi.Site]) -> Iterato
             f"{_where(source)} has a {degree}-way bank conflict; pad the array or change the stride"
         )
         yield Finding("BankConflict", *source, detail)
+
+
+def take_global_races(kernel: KernelImage, checks: ctypes.Array[abi.Check]) -> Iterator[Finding]:
+    """One for each pair of lines."""
+
+    def verb(access: CheckInfo) -> str:
+        return "writes" if isinstance(access.what, Access) and access.what.writes else "reads"
+
+    races: dict[frozenset[SourceLine], Finding] = {}
+    for info, check in zip(kernel.checks, checks, strict=True):
+        if check.rival:
+            rival = kernel.checks[check.rival - 1]
+            who, remedy = "another thread", "no barrier between them"
+            if check.across_blocks:
+                who, remedy = "another block", "no order between them; use an atomic"
+            detail = (
+                f"{_where(info.source)} {verb(info)} global memory that {who} {verb(rival)} at "
+                f"{_where(rival.source)}, with {remedy}"
+            )
+            finding = Finding("GlobalMemoryRace", *info.source, detail)
+            races.setdefault(frozenset((info.source, rival.source)), finding)
+            check.rival = 0
+    yield from races.values()

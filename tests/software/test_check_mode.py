@@ -77,7 +77,8 @@ def kernels(compiler):
 
 def findings_of(kernels, name, *numbers, block=(64,)):
     kernels.run(name, np.zeros(64, np.int32), *map(np.int32, numbers), grid=(2,), block=block)
-    return kernels.loader.take_findings()
+    # Both blocks use all of `x`, so they do race there.
+    return [each for each in kernels.loader.take_findings() if each.code != "GlobalMemoryRace"]
 
 
 def test_only_an_unpadded_transpose_has_a_conflict(kernels):

@@ -31,6 +31,8 @@ MAX_SAVED = 256 << 20
 MAX_COPIES = 64
 """A thread's `cp.async` copies in flight. One more makes the oldest arrive."""
 MATRIX_ROWS = 48
+WATCHED_BLOCKS = 1 << 16
+WATCHED_WORDS = 1 << 20
 JUNK = 0xCD
 """What shared and local memory start as, so that a read before a write shows."""
 
@@ -65,7 +67,45 @@ class Site(Structure):
 
 
 class Check(Structure):
-    _fields_ = [("status", c_int32), ("alignment", c_int32)]
+    _fields_ = [
+        ("status", c_int32),
+        ("alignment", c_int32),
+        ("rival", c_int32),  # in check mode, 1 + the check of a global access that it raced with
+        ("across_blocks", c_int32),
+    ]
+
+
+class Visit(Structure):
+    """One access to global memory."""
+
+    _fields_ = [
+        ("block", c_int64),
+        ("time", c_int64),
+        ("check", c_int32),
+        ("thread", c_uint16),
+        ("operation", c_uint16),
+    ]
+
+
+class Word(Structure):
+    _fields_ = [
+        ("address", c_int64),
+        ("value", c_int64),
+        ("write", Visit),
+        ("first_read", Visit),
+        ("last_read", Visit),
+    ]
+
+
+class Watch(Structure):
+    """What check mode remembers of global memory. Blocks have serial numbers, from 1."""
+
+    _fields_ = [
+        ("blocks", c_int64),
+        ("first_block", c_int64),  # that of the grid that is running
+        ("fenced", c_int64 * WATCHED_BLOCKS),  # each block's time at its last fence
+        ("words", Word * WATCHED_WORDS),
+    ]
 
 
 class Program(Structure):
@@ -81,6 +121,8 @@ class Program(Structure):
         ("await_copies", Routine),
         ("find_culprit", Routine),
         ("checking", c_int64),
+        ("watch", POINTER(Watch)),
+        ("watch_access", Routine),
         ("optimizer", c_int64),  # the file descriptor to ask for faster code at
         ("patience", c_int64),  # how many more nanoseconds to run before asking; 0 for never
         ("static_shared", c_int64),
@@ -144,35 +186,36 @@ class Block(Structure):
 
 
 Block._fields_ = [
-        ("state", c_int32 * ROW),
-        ("ticket", c_uint32 * ROW),  # a warp operation's mask, or a barrier's number and count
-        ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
-        ("taken", c_uint32 * ROW * 4),  # and what they get back
-        ("culprit", c_uint32 * ROW * 2),  # the address in a failed check, as two words
-        ("shared", c_uint8 * MAX_SHARED),
-        ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
-        ("matrix", c_double * ROW * MATRIX_ROWS),
-        ("tile", c_double * 2048),
-        ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
-        ("copies", Copies * MAX_THREADS),
+    ("state", c_int32 * ROW),
+    ("ticket", c_uint32 * ROW),  # a warp operation's mask, or a barrier's number and count
+    ("given", c_uint32 * ROW * 4),  # what threads hand to an operation
+    ("taken", c_uint32 * ROW * 4),  # and what they get back
+    ("culprit", c_uint32 * ROW * 2),  # the address in a failed check, as two words
+    ("shared", c_uint8 * MAX_SHARED),
+    ("saved", c_uint8 * MAX_SAVED),  # registers between regions, a row each
+    ("matrix", c_double * ROW * MATRIX_ROWS),
+    ("tile", c_double * 2048),
+    ("local", c_uint8 * (MAX_LOCAL * MAX_THREADS)),
+    ("copies", Copies * MAX_THREADS),
     ("history", History * MAX_SHARED),
-        ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
-        ("arrived", c_int64 * 16),
-        ("windows", Extent * FIRST_SLOT),
-        ("launch", POINTER(Launch)),
-        ("program", POINTER(Program)),
-        ("sites", POINTER(Site)),
-        ("shape", c_uint32 * 3),
-        ("index", c_uint32 * 3),
-        ("live", c_int64),  # the threads from this one on have exited
-        ("resident", c_int64),  # how many bytes of this structure have pages behind them
-        ("now", c_int64 * 2),  # room for a timespec
-        ("time", c_int64),  # in check mode, this counts the meetings of threads
-        ("all_met", c_int64),
-        ("failed_check", c_int64),
-        ("failed_thread", c_int64),
-        ("failed_address", c_uint64),
-        ("peers", POINTER(Block)),  # during a cooperative launch, all of its blocks
-        ("faulted_peer", c_uint64),
-        ("grid_workspace", c_uint64 * 1),  # where `grid.sync()` counts them
-    ]
+    ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
+    ("arrived", c_int64 * 16),
+    ("windows", Extent * FIRST_SLOT),
+    ("launch", POINTER(Launch)),
+    ("program", POINTER(Program)),
+    ("sites", POINTER(Site)),
+    ("shape", c_uint32 * 3),
+    ("index", c_uint32 * 3),
+    ("live", c_int64),  # the threads from this one on have exited
+    ("resident", c_int64),  # how many bytes of this structure have pages behind them
+    ("now", c_int64 * 2),  # room for a timespec
+    ("time", c_int64),  # in check mode, this counts the meetings of threads
+    ("all_met", c_int64),
+    ("serial", c_int64),
+    ("failed_check", c_int64),
+    ("failed_thread", c_int64),
+    ("failed_address", c_uint64),
+    ("peers", POINTER(Block)),  # during a cooperative launch, all of its blocks
+    ("faulted_peer", c_uint64),
+    ("grid_workspace", c_uint64 * 1),  # where `grid.sync()` counts them
+]

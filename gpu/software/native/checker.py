@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu.software.native.abi import WARP, Block, Touch
+from gpu.software.native.abi import WARP, WATCHED_BLOCKS, Block, Touch
 from gpu.software.native.barriers import note_meeting
 from gpu.software.native.primitives import first_lane
 
@@ -86,10 +86,16 @@ def note(record: Touch, time: int, site: int, thread: int) -> None:
     record.thread = thread
 
 
+def has_met(block: Block, thread: int, other: int, time: int) -> int:
+    """Whether all that `other` did until then comes before what `thread` does now."""
+    if time < block.all_met or other == thread:
+        return 1
+    met: int = other ^ thread < WARP and time < block.met[thread][other % WARP]
+    return met
+
+
 def compare(block: Block, site: int, thread: int, earlier: Touch) -> None:
-    if earlier.time < block.all_met or earlier.thread == thread:
-        return
-    if earlier.thread ^ thread < WARP and earlier.time < block.met[thread][earlier.thread % WARP]:
+    if has_met(block, thread, earlier.thread, earlier.time):
         return
     if not block.sites[site].operation & block.sites[earlier.site].operation & STRONG:
         block.sites[site].rival = earlier.site
@@ -111,3 +117,4 @@ def order_lanes(block: Block, warp: int, group: int) -> None:
 def order_block(block: Block) -> None:
     """A thread signals by a fence or an mbarrier. Whom it tells is not followed: all may know."""
     note_meeting(block)
+    block.program.watch.fenced[block.serial % WATCHED_BLOCKS] = block.time

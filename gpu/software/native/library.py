@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpu.software import jit
-from gpu.software.native import barriers, checker, cooperative, copies, scheduler, warps
+from gpu.software.native import barriers, checker, cooperative, copies, races, scheduler, warps
 from gpu.software.native.translate import translate
 
 _PACKAGE = Path(__file__).parent.parent
@@ -24,7 +24,7 @@ _GROUPS: tuple[tuple[Callable[..., int | None], ...], ...] = (
     ),
     (warps.converge, warps.count_in, warps.ballot, warps.match, warps.reduce),
     (warps.publish, warps.multiply),
-    (checker.inspect, checker.order_block),
+    (checker.inspect, checker.order_block, races.watch),
     (cooperative.run_together,),
     (copies.start_copy, copies.await_copies),
 )

@@ -9,7 +9,16 @@ from __future__ import annotations
 
 from gpu.driver.status import Status
 from gpu.software.memory import LOCAL_SLOT, PARAMETER_SLOT, SHARED_SLOT, base_of
-from gpu.software.native.abi import ALL_LANES, DEADLOCK, EXITED, READY, WARP, Block, Launch
+from gpu.software.native.abi import (
+    ALL_LANES,
+    DEADLOCK,
+    EXITED,
+    READY,
+    WARP,
+    WATCHED_BLOCKS,
+    Block,
+    Launch,
+)
 from gpu.software.native.primitives import (
     address_of,
     fill_with_junk,
@@ -92,6 +101,8 @@ def start_block(block: Block) -> int:
     threads = block.shape[0] * block.shape[1] * block.shape[2]
     if block.windows[SHARED_SLOT].size:
         fill_with_junk(block.shared, block.windows[SHARED_SLOT].size)
+    if block.program.checking:
+        number_block(block)
     block.live = threads
     block.time += 1
     block.all_met = block.time
@@ -100,6 +111,15 @@ def start_block(block: Block) -> int:
     set_lanes(block.state, (threads - 1) & -WARP, EXITED)
     state: int = block.sites[0].region(block)
     return state
+
+
+def number_block(block: Block) -> None:
+    watch = block.program.watch
+    watch.blocks += 1
+    block.serial = watch.blocks
+    watch.fenced[block.serial % WATCHED_BLOCKS] = 0
+    if not block.index[0] | block.index[1] | block.index[2]:
+        watch.first_block = block.serial
 
 
 def advance(block: Block, state: int) -> int:

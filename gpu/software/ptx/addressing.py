@@ -92,6 +92,8 @@ class Target:
         """Checks one aligned access. In check mode it waits, so call it before reading operands."""
         if self.emitter.checking and self.space in ("shared", "generic"):
             self._inspect(size, strong, stored() if stored else [])
+        if self.emitter.checking and self.space in ("global", "generic"):
+            self._watch(size, strong, stored() if stored else [])
         if direct := self._direct(size):
             return direct
         base, spans = self.operand.base, self.emitter.block.spans
@@ -182,15 +184,31 @@ class Target:
             outside = offset >= self.emitter.shared_size
             address = offset.where(outside, checker.NOT_SHARED)
         self.emitter.give(0, address)
-        flags = checker.ACCESS | checker.WRITES * self.writes | checker.STRONG * strong
         if stored:
-            digest = self.emitter.constant(U32, 0)
-            for value in stored:
-                for word in value.split(U32):
-                    digest = digest * _DIGEST_FACTOR + word
-            self.emitter.give(1, digest)
-            flags |= checker.SHOWS_VALUE
-        self.emitter.wait(Wait("converge", "inspect", size << checker.SIZE_SHIFT | flags))
+            self.emitter.give(1, self._digest(stored))
+        self.emitter.wait(Wait("converge", "inspect", self._operation(size, strong, stored)))
+
+    def _watch(self, size: int, strong: bool, stored: list[Value]) -> None:
+        """The access gets a check that never fails, as its name."""
+        emitter, address = self.emitter, self.address()
+        numbers = len(emitter.checks), self._operation(size, strong, stored)
+        emitter.checks.append(
+            CheckInfo(Status.ILLEGAL_ADDRESS, emitter.source, self.describe(size))
+        )
+        arguments = *map(address.like, numbers), self._digest(stored).to(U64)
+        block = emitter.context.address
+        emitter.call_program("watch_access", block, emitter.thread, address, *arguments)
+
+    def _operation(self, size: int, strong: bool, stored: list[Value]) -> int:
+        flags = checker.ACCESS | checker.WRITES * self.writes | checker.STRONG * strong
+        return size << checker.SIZE_SHIFT | flags | checker.SHOWS_VALUE * bool(stored)
+
+    def _digest(self, stored: list[Value]) -> Value:
+        digest = self.emitter.constant(U32, 0)
+        for value in stored:
+            for word in value.split(U32):
+                digest = digest * _DIGEST_FACTOR + word
+        return digest
 
 
 def _window(emitter: Emitter, space: str) -> tuple[Value, Value]:
