@@ -92,7 +92,7 @@ class Settings(BaseSettings):
     compile_timeout: Seconds = 60
     """Seconds that one compile, module load or capture may take."""
     compile_memory: Bytes = ByteSize(4 << 30)
-    """Memory that one compile may use."""
+    """Memory that all compiles may use together."""
     client_timeout: Seconds = 30
     """Seconds that a client may stall while sending or receiving."""
     drain_timeout: Seconds = 30

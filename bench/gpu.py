@@ -32,10 +32,10 @@ from gpu.errors import in_bytes
 from gpu.pipeline.plan import Block, Plan, Region
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena, whole_pages
+from gpu.runtime.context import Context
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.loaded_program import LoadedProgram
-from gpu.runtime.context import Context
 from gpu.runtime.messages import STATELESS
 from tests.harness import Server
 

@@ -7,9 +7,8 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import count
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from numpy.typing import NDArray
 from bench.measure import compare, in_seconds, print_table, timed
 from gpu.compiler.binary import Source
 from gpu.compiler.service import Compiler
-from tests.driver.rig import allocate
 from gpu.devices import open_device, select_devices
 from gpu.driver.interface import Dim3, Driver, Kernel, Memcpy, Memset
 from gpu.software.command_buffer import CORES
+from tests.driver.rig import allocate
 
 N = 1 << 20
 SIDE = 256

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypedDict
@@ -78,7 +79,7 @@ class Code(Enum):
         "validate",
         "An argument or input does not fit",
         "Send what `expected` describes for `field`.",
-        ("field", "expected", "got"),
+        ("field", "expected", "got", "module"),
     )
     InvalidLaunchConfig = Entry(
         422,
@@ -99,7 +100,7 @@ class Code(Enum):
         "compile",
         "The source does not compile",
         "Fix the lines that `diagnostics` names.",
-        ("diagnostics", "log"),
+        ("diagnostics", "log", "module"),
     )
     CodeGen = Entry(
         422,
@@ -120,31 +121,31 @@ class Code(Enum):
         "compile",
         "No such kernel",
         "Name one of `kernels`, with its namespace and template arguments.",
-        ("kernel", "kernels"),
+        ("kernel", "kernels", "module"),
         ("FunctionNotFound",),
     )
     InvalidPtxVersion = Entry(
         422,
         "load",
         "The PTX version is not supported",
-        "Generate the PTX with CUDA 13.0 or older, or send CUDA C++ as `source`.",
-        ("major", "minor"),
+        "Generate older PTX, or upgrade the server's nvidia-nvjitlink package.",
+        ("major", "minor", "module"),
     )
     InvalidTarget = Entry(
         422,
         "load",
         "The code targets another GPU",
         "Set `.target` to this device's architecture or an older one.",
-        ("target",),
+        ("target", "module"),
     )
-    PtxLoad = Entry(422, "load", "The PTX is malformed", "Fix what `log` names.", ("log",))
+    PtxLoad = Entry(422, "load", "The PTX is malformed", "Fix what `log` names.", ("log", "module"))
     ModuleLoad = Entry(500, "load", "Could not load the module", _DRIVER_HINT, retryable=True)
     NotSupported = Entry(
         422,
         None,
         "Not supported here",
         "Do without the named feature, or use a device that has it.",
-        ("feature", "line"),
+        ("feature", "file", "line", "kernel", "module"),
         ("Opencl3",),
     )
     DeviceNotFound = Entry(
@@ -328,12 +329,22 @@ class Failure(Exception):
 
 
 def as_failure(error: Exception) -> Failure:
-    """The error itself if it is a Failure, and else `Internal`, with the error as its cause."""
+    """The error itself if it is a Failure. Else it is the cause of one, most likely `Internal`."""
     if isinstance(error, Failure):
         return error
     failure = Failure(Code.Internal, f"unexpected {type(error).__name__}")
+    if lacks_descriptors(error):
+        hint = "Try again. If it persists, raise the server's limit on open files (ulimit -n)."
+        failure = Failure(Code.Overloaded, "the server has run out of descriptors", hint=hint)
+    elif isinstance(error, MemoryError) or "can't start new thread" in str(error):
+        hint = "Send less, or raise the server's limits on memory and threads (ulimit -v, -u)."
+        failure = Failure(Code.OutOfMemory, "the server has run out of host memory", hint=hint)
     failure.__cause__ = error
     return failure
+
+
+def lacks_descriptors(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def in_bytes(size: int) -> str:

@@ -42,6 +42,7 @@ _OF_DEVICES: tuple[tuple[Kind, str, str, Callable[[DeviceStatus], float]], ...] 
     ),
     (Gauge, "graphs", "Instantiated graphs.", lambda d: d.graphs),
     (Counter, "evictions", "Idle graphs dropped to make room.", lambda d: d.evictions),
+    (Counter, "device_faults", "Errors of the hardware or its driver.", lambda d: d.faults),
     (Counter, "worker_restarts", "Workers replaced.", lambda d: d.worker.restarts),
 )
 

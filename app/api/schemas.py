@@ -81,6 +81,9 @@ class GraphNode(BaseModel, extra="allow"):
 class Graph(BaseModel, extra="allow"):
     nodes: list[GraphNode]
     edges: list[tuple[int, int]]
+    programmatic: Annotated[
+        list[tuple[int, int]], Field(description="The edges whose kernels may overlap.")
+    ]
 
 
 class StateVersion(BaseModel):

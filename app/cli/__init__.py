@@ -11,7 +11,7 @@ from importlib import import_module
 from types import ModuleType
 
 from app import VERSION
-from gpu.errors import Failure
+from gpu.errors import Code, as_failure
 
 COMMANDS = {
     "serve": "Serve pipelines over HTTP.",
@@ -48,13 +48,15 @@ def main() -> int:
     arguments = parser.parse_args(words or ["--help"])
     try:
         return int(arguments.execute(arguments))
-    except Failure as failure:
-        from app.cli.diagnostics import report
-
-        report(failure)
-        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        if (failure := as_failure(error)).code is Code.Internal:
+            raise
+        from app.cli.diagnostics import report
+
+        report(failure)
+        return 1

@@ -57,6 +57,7 @@ class Builder:
             tuple(positions[:1] if program.state else positions),
             program.scalars,
             program.scalar_format,
+            loads_at_capture=program.multiplies,
         )
         stored = StoredPipeline(name, digest, document, program.dims)
         return Pipeline(stored, program, spec, scheduler)
@@ -95,6 +96,5 @@ class Builder:
                 await scheduler.warm(pipeline.handle, [await graph_for({})])
             except Failure as failure:
                 # Only a request can tell whether scalars that have no default will fit.
-                guessed = any(program.inputs[name].default is None for name in program.scalars)
-                if not (guessed and failure.code is Code.InvalidParameter):
+                if not (program.guesses and failure.code is Code.InvalidParameter):
                     raise

@@ -25,6 +25,7 @@ from app.scheduler.tasks import shielded, spawn
 from app.settings import Settings
 from app.store.blobs import Blobs
 from app.store.core import Store
+from app.store.failure_log import FailureLog
 from app.store.ownership import Elsewhere
 from app.wire.replay import OutputSpec, ReplayRequest, Result
 from gpu.errors import as_failure
@@ -45,10 +46,14 @@ class Engine:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings, store: Store, blobs: Blobs) -> AsyncIterator[Engine]:
+    async def open(
+        cls, settings: Settings, store: Store, blobs: Blobs, failures: FailureLog
+    ) -> AsyncIterator[Engine]:
         """At the end it stops the workers, so that no replay can hold it up, then saves state."""
         async with AsyncExitStack() as resources:
-            scheduler = await resources.enter_async_context(Scheduler.open(settings))
+            scheduler = await resources.enter_async_context(
+                Scheduler.open(settings, failures.record)
+            )
             builder = Builder(settings, blobs, scheduler)
             resources.callback(builder.close)
             registry = Registry(settings, store, builder, scheduler)

@@ -61,7 +61,7 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         failures = FailureLog(store, settings)
         resources.push_async_callback(failures.close)
         blobs = Blobs(store, settings)
-        engine = await resources.enter_async_context(Engine.open(settings, store, blobs))
+        engine = await resources.enter_async_context(Engine.open(settings, store, blobs, failures))
         yield Service(settings, store, failures, blobs, engine)
 
 

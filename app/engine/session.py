@@ -19,7 +19,7 @@ from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
 from gpu.pipeline.types import Array
 from gpu.runtime.arena import whole_pages
-from gpu.runtime.memory import chunks
+from gpu.runtime.contents import chunks
 from gpu.runtime.messages import NOWHERE, StateMove
 
 _stamps = itertools.count(1)

@@ -59,7 +59,8 @@ class Shapes:
                 raise misfit(name, spell(dtype, self._program.inputs[name].shape or ()), got)
             arrays.append(array)
             shapes.append(array.shape)
-        scalars, structural = self._scalars(inputs) if given < len(inputs) else self._defaults
+        has_scalars = given < len(inputs) or self._program.by_value
+        scalars, structural = self._scalars(inputs) if has_scalars else self._defaults
         return (request.options.mode, request.outputs, structural, *shapes), arrays, scalars
 
     def measure(self, key: ShapeKey) -> ShapeEntry:

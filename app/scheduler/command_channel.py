@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+import itertools
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
@@ -17,7 +17,7 @@ class WorkerGone(Exception):
 
 
 class CommandChannel:
-    """A worker answers in order, so one timer, for the oldest command, serves all."""
+    """A worker does one command at a time, so one timer, which each answer restarts, serves all."""
 
     def __init__(self, started: Started, limit: float, on_overdue: Callable[[int], None]) -> None:
         """`on_overdue` gets the time at which the command's turn came."""
@@ -25,41 +25,38 @@ class CommandChannel:
         self._writer = started.writer
         self._limit = limit
         self._on_overdue = on_overdue
-        self._answers: deque[asyncio.Future[Any]] = deque()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        """By the number of the command. One that waits for a quiet device is answered late."""
+        self._numbers = itertools.count(1)
         self._timer: asyncio.TimerHandle | None = None
-
-    @property
-    def pending(self) -> bool:
-        return bool(self._answers)
 
     async def call(self, command: messages.Command) -> Any:
         self.send(command)
-        self._answers.append(asyncio.get_running_loop().create_future())
+        answer = self._answers[next(self._numbers)] = asyncio.get_running_loop().create_future()
         if len(self._answers) == 1:
             self.restart_timer()
-        return await self._answers[-1]
+        return await answer
 
     def send(self, message: messages.Command | messages.Locate) -> None:
         if not self._writer.is_closing():
             self._writer.write(messages.frame(message))
 
-    def answer(self, value: Any) -> None:
-        _resolve(self._answers.popleft(), value)
-        self.restart_timer()
+    def answer(self, command: int, value: Any) -> None:
+        if answer := self._answers.pop(command, None):
+            _resolve(answer, value)
+            self.restart_timer()
 
     def fail_all(self, first: Exception | None = None) -> None:
         """Fails the oldest command with `first`, and the others with `WorkerGone`.
 
         Not before the worker is reaped: callers go on to free host memory that a command named.
         """
-        failed = {answer: WorkerGone() for answer in self._answers}
-        errors = failed | ({self._answers[0]: first} if first and failed else {})
-        self._answers.clear()  # A late answer must not be taken for another command's.
+        answers, self._answers = list(self._answers.values()), {}
         self.restart_timer()
 
         def deliver(_: object) -> None:
-            for answer, error in errors.items():
-                _resolve(answer, error)
+            for answer in answers:
+                _resolve(answer, first if first and answer is answers[0] else WorkerGone())
 
         self._process.end.add_done_callback(deliver)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter_ns
 from typing import Any
@@ -45,8 +45,13 @@ class Scheduler:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings) -> AsyncIterator[Scheduler]:
-        """Finds the devices that the settings name, and starts a worker on each."""
+    async def open(
+        cls, settings: Settings, report: Callable[[Failure], None]
+    ) -> AsyncIterator[Scheduler]:
+        """Finds the devices that the settings name, and starts a worker on each.
+
+        `report` gets the faults of the devices themselves, after which jobs just run again.
+        """
         async with AsyncExitStack() as resources:
             host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
             resources.callback(host.close)
@@ -55,7 +60,7 @@ class Scheduler:
             scheduler = cls(host)
             resources.push_async_callback(scheduler.stop)
             for position, info in enumerate(await forks.ask(Discover(tuple(settings.device)))):
-                device = Device(position, info, forks, host, settings, scheduler._route)
+                device = Device(position, info, forks, host, settings, scheduler._route, report)
                 scheduler._devices.append(device)
             await asyncio.gather(*(device.main.start() for device in scheduler._devices))
             yield scheduler

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ from gpu.runtime.messages import WorkerSettings
 
 _ELSEWHERE = (Code.OutOfMemory, Code.DeviceInit, Code.WorkerLost)
 """After these, another device may have the room, or a worker."""
+_AVOID_SECONDS = 60
+"""After a fault of its own, a device gets only the jobs that have no other."""
 
 
 class Device:
@@ -40,13 +43,17 @@ class Device:
         host: HostMemory,
         settings: Settings,
         route: Callable[[Attempt], None],
+        report: Callable[[Failure], None],
     ) -> None:
-        """`route` picks a device for an attempt anew."""
+        """`route` picks a device for an attempt anew, and `report` gets the device's own faults."""
         self.info = info
         self._position = position
         self._settings = settings
         self._route = route
-        resources = Resources(settings, forks, host, self._evict_all_idle)
+        self._report = report
+        self._faults = 0
+        self._avoided_until = 0.0
+        resources = Resources(settings, forks, host, self._evict_all_idle, self._note_fault)
         worker = WorkerSettings(
             info,
             settings.cache_dir.absolute(),
@@ -86,17 +93,23 @@ class Device:
         else:
             attempt.ticket.finish(failure)
 
+    def _note_fault(self, failure: Failure) -> None:
+        self._faults += 1
+        self._avoided_until = time.monotonic() + _AVOID_SECONDS
+        failure.detail = f"device {self.info.ordinal} ({self.info.name}) failed: {failure.detail}"
+        self._report(failure)
+
     def caches(self) -> list[GraphCache]:
         return [supervisor.cache for supervisor in self._supervisors if supervisor.cache]
 
-    def load(self, variant: GraphVariant) -> tuple[float, bool]:
-        """How busy it is. With no worker it is busiest; of two as busy, an idle lane wins."""
-        cache = self.main.cache
+    def load(self, variant: GraphVariant) -> tuple[bool, float, bool]:
+        """How unfit it is for a job. With no worker it is busiest; an idle lane breaks a tie."""
+        cache, avoided = self.main.cache, time.monotonic() < self._avoided_until
         if cache is None:
-            return math.inf, True
+            return avoided, math.inf, True
         pool = cache.pools.get(variant.key)
         waiting = len(pool.waiting) if pool else 0
-        return len(cache.worker.replays.running) + waiting, not (pool and pool.idle)
+        return avoided, len(cache.worker.replays.running) + waiting, not (pool and pool.idle)
 
     def free_memory(self) -> int:
         cache = self.main.cache
@@ -117,6 +130,7 @@ class Device:
             pinned=sum(lane.pool.variant.layout.size for lane in lanes),
             graphs=len(main.inventory.lanes) if main else 0,
             evictions=sum(supervisor.evictions for supervisor in self._supervisors),
+            faults=self._faults,
         )
 
     async def _evict_all_idle(self) -> None:

@@ -7,13 +7,14 @@ import pickle
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from app.scheduler.tasks import spawn
 from gpu.errors import Code, Failure
 from gpu.process import child
 from gpu.runtime.messages import LENGTH, LIFE, Answer, Discover, WorkerSettings
+from gpu.runtime.translate import out_of_resources
 
 
 class Process:
@@ -78,7 +79,7 @@ class ForkServerClient:
         try:
             lifeline, control, records = self._send(request)
         except OSError as error:
-            raise Failure(Code.DeviceInit, f"could not start a worker: {error}") from error
+            raise out_of_resources(error) from error
         process = Process(lifeline)
         reader, writer = await asyncio.open_unix_connection(sock=control)
         try:
@@ -105,20 +106,18 @@ class ForkServerClient:
         records.close()
         return answer.value
 
-    def _send(self, request: object) -> tuple[socket.socket, ...]:
+    def _send(self, request: object) -> list[socket.socket]:
         if self._process.poll() is not None:
             self.close()
             self._open()
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        try:
-            socket.send_fds(self._requests, [pickle.dumps(request)], [s.fileno() for s in theirs])
-        except OSError:
-            for end in ours:
-                end.close()
-            raise
-        finally:
-            for end in theirs:
-                end.close()
+        with ExitStack() as theirs, ExitStack() as undo:
+            ours, descriptors = [], []
+            for _ in range(3):
+                near, far = socket.socketpair()
+                ours.append(undo.enter_context(near))
+                descriptors.append(theirs.enter_context(far).fileno())
+            socket.send_fds(self._requests, [pickle.dumps(request)], descriptors)
+            undo.pop_all()
         return ours
 
 

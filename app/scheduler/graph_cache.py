@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from copy import copy
 from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from app.scheduler.attempt import Attempt
 from app.scheduler.command_channel import WorkerGone
@@ -56,6 +57,8 @@ class GraphCache:
         self._held_back: dict[Pool, None] = {}
         """Those whose next replay waits for a long one to end, in the order of their turns."""
         self._builder = asyncio.Lock()
+        """Held to make room and to use it, so that two builds never count on the same."""
+        self._turns: WeakValueDictionary[ProgramRecord, asyncio.Lock] = WeakValueDictionary()
         self._reclaiming: asyncio.Future[Lane | None] | None = None
         worker.replays.on_free = self._release
         worker.watchdog.on_tick = self._drop_abandoned
@@ -159,13 +162,15 @@ class GraphCache:
     async def abandon(self) -> list[Attempt]:
         """Frees all, once the worker has been reaped. Returns the attempts that still waited."""
         self._reclaim(None)
-        async with self._builder:
-            waiting = [attempt for pool in self.pools.values() for attempt in pool.waiting]
-            for pool in self.pools.values():
-                pool.waiting.clear()
-                pool.idle.clear()
-            self.pools.clear()
-            self.inventory.clear()
+        for turn in list(self._turns.values()):
+            async with turn:  # Its builds fail first.
+                pass
+        waiting = [attempt for pool in self.pools.values() for attempt in pool.waiting]
+        for pool in self.pools.values():
+            pool.waiting.clear()
+            pool.idle.clear()
+        self.pools.clear()
+        self.inventory.clear()
         return waiting
 
     # Growing
@@ -195,14 +200,22 @@ class GraphCache:
 
     @asynccontextmanager
     async def _building(self, program: ProgramRecord) -> AsyncIterator[None]:
-        async with self._builder:
-            self.inventory.needed = program
+        async with self._turns.setdefault(program, asyncio.Lock()), self._builder:
+            self.inventory.needed.add(program)
             try:
                 yield
             finally:
-                self.inventory.needed = None
+                self.inventory.needed.remove(program)
                 if program.unregistered:
                     spawn(self.forget(program))
+
+    async def _letting_others_build(self, command: Awaitable[T]) -> T:
+        """For a command that loads code, and so may have to wait for a long replay."""
+        self._builder.release()
+        try:
+            return await command
+        finally:
+            await self._builder.acquire()
 
     async def _grow(self, pool: Pool) -> None:
         try:
@@ -247,12 +260,20 @@ class GraphCache:
                 break
             # Patches go by an exec's first graph, whose modules must stay loaded.
             if spare.pool.program is pool.program and not self._crowded(variant, spare):
-                return await self.inventory.open(pool, values, spare)
+                return await self._open(pool, values, spare)
             await self.inventory.close(spare)
-        return await self.inventory.open(pool, values)
+        return await self._open(pool, values)
+
+    def _open(self, pool: Pool, values: Values, spare: Lane | None = None) -> Awaitable[Lane]:
+        opening = self.inventory.open(pool, values, spare)
+        loads = pool.program.spec.loads_at_capture
+        return self._letting_others_build(opening) if loads else opening
 
     async def _load(self, program: ProgramRecord) -> None:
-        await self.inventory.load(program)
+        loading = self.inventory.load(program)
+        await (
+            loading if program in self.inventory.programs else self._letting_others_build(loading)
+        )
         # Modules are in no other budget.
         if len(self.inventory.programs) > self._settings.max_graphs:
             await self.inventory.unload_one()

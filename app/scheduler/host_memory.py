@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import mmap
 import os
 import time
-from bisect import bisect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from app.scheduler.tasks import spawn
+from gpu.driver.free_list import FreeList
 from gpu.errors import Code, Failure, in_bytes
 from gpu.pipeline.plan import Region
 from gpu.runtime.arena import Arena, whole_pages
@@ -30,10 +31,19 @@ class HostMemory:
         """Each closes the idle lanes of one device."""
         size = whole_pages(limit) * _SLACK
         self.descriptor = os.memfd_create("graphreel")
-        os.ftruncate(self.descriptor, Arena.RESERVED + size)
-        self.arena = Arena(self.descriptor)
+        try:
+            os.ftruncate(self.descriptor, Arena.RESERVED + size)
+            self.arena = Arena(self.descriptor)
+        except OSError as error:
+            self.close()
+            option = "-f" if error.errno == errno.EFBIG else "-v"
+            raise Failure(
+                Code.MemoryAllocation,
+                f"could not map {in_bytes(size)} of shared memory: {error.strerror}",
+                hint=f"Raise `ulimit {option}`, or lower --pinned-limit: {_SLACK}x that is mapped.",
+            ) from None
         self._patience = patience
-        self._holes = [(Arena.RESERVED, size)]
+        self._free = FreeList(Arena.RESERVED, size)
         self._sizes: dict[int, int] = {}
         self._lasting: dict[int, int] = {}
         """The regions that no eviction frees."""
@@ -45,16 +55,12 @@ class HostMemory:
         """The offset of zeroed, whole pages."""
         size = whole_pages(size)
         available = self.limit - self.used
-        if size <= available:
-            for index, (start, length) in enumerate(self._holes):
-                if length >= size:
-                    rest = [(start + size, length - size)] if length > size else []
-                    self._holes[index : index + 1] = rest
-                    self._sizes[start] = size
-                    if lasting:
-                        self._lasting[start] = size
-                    self.used += size
-                    return start
+        if size <= available and (start := self._free.take(size)) is not None:
+            self._sizes[start] = size
+            if lasting:
+                self._lasting[start] = size
+            self.used += size
+            return start
         raise Failure(
             Code.OutOfMemory,
             f"{field} needs {in_bytes(size)} of host memory; {in_bytes(available)} is free",
@@ -88,15 +94,7 @@ class HostMemory:
         size = self._sizes.pop(start)
         self.used -= size
         self.arena.memory.madvise(mmap.MADV_REMOVE, start, size)
-        end = start + size
-        first = last = bisect(self._holes, (start, 0))
-        if first and sum(self._holes[first - 1]) == start:
-            first -= 1
-            start = self._holes[first][0]
-        if last < len(self._holes) and self._holes[last][0] == end:
-            end += self._holes[last][1]
-            last += 1
-        self._holes[first:last] = [(start, end - start)]
+        self._free.give_back(start, size)
 
     def bytes_at(self, start: int, size: int) -> memoryview:
         return memoryview(self.arena.memory)[start : start + size]

@@ -24,8 +24,8 @@ class WorkerInventory:
         self.nodes = 0
         self.programs: dict[ProgramRecord, None] = {}
         """Least recently needed first."""
-        self.needed: ProgramRecord | None = None
-        """The one that is being built for. It stays loaded, even with no lane."""
+        self.needed: set[ProgramRecord] = set()
+        """Those that are being built for. They stay loaded, even with no lane."""
         self._worker = worker
 
         self._host = host
@@ -52,7 +52,7 @@ class WorkerInventory:
         return unused is not None
 
     def _is_unused(self, program: ProgramRecord) -> bool:
-        return not (program in self._lanes_of or program is self.needed or program.holds_state)
+        return not (program in self._lanes_of or program in self.needed or program.holds_state)
 
     async def open(self, pool: Pool, values: Values, spare: Lane | None = None) -> Lane:
         """Opens a lane, and frees `spare` whatever happens."""

@@ -33,6 +33,8 @@ class ProgramSpec(Struct, frozen=True):
     """Where it may run, as positions in `Scheduler.devices`, the preferred one first."""
     scalars: tuple[str, ...]
     scalar_format: str
+    loads_at_capture: bool = False
+    """Whether a capture may load a library's code, which waits for running replays."""
 
 
 class GraphVariant(Struct, frozen=True):
@@ -122,3 +124,5 @@ class DeviceStatus:
     pinned: int
     graphs: int
     evictions: int
+    faults: int
+    """Errors of the hardware or its driver, for which no kernel is to blame."""

@@ -28,6 +28,7 @@ from app.scheduler.worker_client import WorkerClient
 from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.runtime.messages import WorkerSettings
+from gpu.runtime.translate import is_device_fault
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Resources:
     host: HostMemory
     relieve: Callable[[], Awaitable[None]]
     """Evicts all that is idle in any of them."""
+    on_device_fault: Callable[[Failure], None]
 
 
 class Supervisor(ABC):
@@ -144,6 +146,8 @@ class Supervisor(ABC):
             worker.process.kill()
         self._announce()
         crash = await worker.serve()
+        if is_device_fault(crash.failure):
+            resources.on_device_fault(copy(crash.failure))
         waiting = await cache.abandon()
         worker.forget_attempts()
         self._recover(crash)
@@ -200,7 +204,10 @@ class MainSupervisor(Supervisor):
             if reason is None and self.restarts:
                 logging.getLogger("graphreel").error("a worker did not start: %s", self._trouble)
             # A client's faulty kernel is no reason to keep the other clients waiting.
-            short_lived = reason is Code.WorkerLost and time.monotonic() - born < _SHORT_LIFE
+            short_lived = (
+                reason in (Code.WorkerLost, Code.CudaDriver)
+                and time.monotonic() - born < _SHORT_LIFE
+            )
             if reason is None or short_lived:
                 pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
             else:

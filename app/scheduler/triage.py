@@ -13,6 +13,7 @@ from app.scheduler.supervisor import SoloSupervisor
 from app.scheduler.tasks import spawn
 from gpu.errors import Code, Failure
 from gpu.runtime.messages import NOWHERE, STATELESS
+from gpu.runtime.translate import is_device_fault
 
 _PATIENCE = 1.0
 """Seconds into an eager run at which the step then running is blamed for a timeout."""
@@ -37,7 +38,12 @@ class Triage:
         for attempt in filter(_may_repeat, reversed(crash.suspects)):
             spawn(self.run_alone(self._supervisor, attempt))
         for attempt in filter(_may_repeat, crash.bystanders):
-            self._route(attempt)
+            if not is_device_fault(crash.failure):
+                self._route(attempt)
+            elif attempt.workers_lost + 1 < MAX_WORKERS_LOST:
+                self._route(attempt.after_lost_worker())
+            else:
+                attempt.ticket.finish(copy(crash.failure))
         if crash.guilty:
             self._convict(crash.guilty, crash.failure)
 
@@ -50,7 +56,8 @@ class Triage:
             if not _may_repeat(attempt):
                 return None
             if attempt.workers_lost >= MAX_WORKERS_LOST:
-                attempt.program.strike(departure.failure)
+                if not is_device_fault(departure.failure):
+                    attempt.program.strike(departure.failure)
                 return attempt.ticket.finish(copy(departure.failure))
         if departure:
             self._refuse(attempt, departure)

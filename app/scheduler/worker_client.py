@@ -19,6 +19,7 @@ from app.settings import Settings
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 from gpu.runtime import messages
+from gpu.runtime.translate import is_device_fault
 
 _LOCATE_SECONDS = 1
 _LONG_REPLAY_NS = 1_000_000_000
@@ -56,7 +57,9 @@ class WorkerClient:
     def has_culprit(self) -> bool:
         """Whether it ended over a kernel or a deadline, for which somebody is being blamed."""
         failure = self._crash.failure if self._crash else None
-        return failure is not None and (failure.stage == "launch" or failure.code is Code.Timeout)
+        if failure is None or is_device_fault(failure):
+            return False
+        return failure.stage == "launch" or failure.code is Code.Timeout
 
     async def call(self, command: messages.Command) -> Any:
         """Returns the worker's answer. Raises its failure, or `WorkerGone`."""
@@ -88,9 +91,9 @@ class WorkerClient:
 
     def _hear(self, message: object) -> None:
         match message:
-            case messages.Answer(value, used, _) if self._commands.pending:
+            case messages.Answer(value, used, _, command):
                 self.memory_used = used
-                self._commands.answer(value)
+                self._commands.answer(command, value)
             case messages.Failed(number, failure) if not self._crash:
                 self.replays.fail(number, failure)
             case messages.FinishedEagerly() if not self._crash:
@@ -104,6 +107,8 @@ class WorkerClient:
     def _attribute(self, failure: Failure) -> Crash:
         """The driver does not say whose kernel faulted: that is certain only if one was running."""
         running = self.replays.running
+        if is_device_fault(failure):
+            return Crash(failure, bystanders=self.replays.in_flight())
         if not running:
             self._commands.fail_all(failure)
         if len(running) == 1 and failure.stage == "launch":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, select, update
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, select, update
+from sqlalchemy.exc import DBAPIError
 
 from app.store import migrations
 from app.store.reserve import Reserve
 from app.store.tables import counters
-from gpu.errors import Code, Failure
+from gpu.errors import Code, Failure, as_failure, lacks_descriptors
 
 T = TypeVar("T")
 Work = Callable[[Connection], T]
@@ -39,6 +40,9 @@ _POSTGRES_SETUP = (
     "SET idle_in_transaction_session_timeout = '5s'",
     "SET lock_timeout = '8s'",
 )
+_NEEDS_SCHEMA = "Let the user create tables: GRANT USAGE, CREATE ON SCHEMA public TO its name."
+_HINTS = {"42501": _NEEDS_SCHEMA, "3F000": _NEEDS_SCHEMA}
+"""By SQLSTATE: insufficient_privilege, and invalid_schema_name."""
 _LIBPQ_DEFAULTS = {
     "application_name": "graphreel",
     "connect_timeout": "3",
@@ -51,11 +55,18 @@ _LIBPQ_DEFAULTS = {
 class Database:
     """Runs functions of a connection, each as one transaction. Storage errors become `Io`."""
 
-    def __init__(self, engine: Engine, setup: tuple[str, ...], reserve: Reserve | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        setup: tuple[str, ...],
+        reserve: Reserve | None,
+        password: str | None = None,
+    ) -> None:
         self.shared = engine.dialect.name == "postgresql"
         """Whether other replicas may be writing too."""
         self._engine = engine
         self._reserve = reserve
+        self._password = password
         self._threads = ThreadPoolExecutor(_THREADS, "store")
         self._urgent_thread = ThreadPoolExecutor(1, "store-urgent")
 
@@ -77,7 +88,8 @@ class Database:
     def postgres(cls, address: str) -> Database:
         try:
             engine = create_engine(
-                _postgres_url(address),
+                "postgresql+psycopg://",
+                connect_args=(options := _libpq_options(address)),
                 isolation_level="READ COMMITTED",
                 pool_size=_THREADS + 1,
                 pool_pre_ping=True,
@@ -88,7 +100,7 @@ class Database:
                 f"the PostgreSQL driver cannot be loaded: {error}",
                 hint='Install it with `pip install ".[postgres]"` in graphreel\'s folder.',
             ) from None
-        return cls(engine, _POSTGRES_SETUP, None)
+        return cls(engine, _POSTGRES_SETUP, None, options.get("password"))
 
     async def migrate(self) -> None:
         if not await self.read(migrations.is_current):
@@ -141,25 +153,33 @@ class Database:
         except DBAPIError as error:
             # Only the driver's first line: the rest quotes the statement and its values.
             reason = str(error.orig).partition("\n")[0]
-            if password := self._engine.url.password:
-                reason = reason.replace(password, "***")
-            raise Failure(Code.Io, f"the database failed: {reason}") from None
+            if self._password:
+                reason = reason.replace(self._password, "***")
+            hint = _HINTS.get(getattr(error.orig, "sqlstate", None) or "")
+            raise Failure(Code.Io, f"the database failed: {reason}", hint=hint) from None
 
 
-def _postgres_url(address: str) -> URL:
+def _libpq_options(address: str) -> dict[str, Any]:
+    """libpq reads the URL itself, so all its forms work, such as one with several hosts."""
+    from psycopg import ProgrammingError
+    from psycopg.conninfo import conninfo_to_dict
+
     malformed = Failure(
         Code.Io,
         "--database is not a PostgreSQL URL",
         hint="Write postgresql://user:password@host:5432/name, with the password percent-encoded.",
     )
-    try:
-        url = make_url(address)
-    except (ArgumentError, ValueError):
-        raise malformed from None
-    # An @ in the host is the rest of a password, which the resolver's error would quote.
-    if url.get_backend_name() not in ("postgresql", "postgres") or "@" in (url.host or ""):
+    if not (url := re.fullmatch(r"postgres(?:ql)?(?:\+\w+)?(://.*)", address, re.DOTALL)):
         raise malformed
-    return url.set(drivername="postgresql+psycopg", query={**_LIBPQ_DEFAULTS, **url.query})
+    try:
+        options = conninfo_to_dict(f"postgresql{url[1]}")
+    except ProgrammingError:  # Its message quotes the URL.
+        raise malformed from None
+    # Else the rest of a password was taken for one of these, and an error would quote it.
+    if "@" in str(options.get("host")) or not re.fullmatch("[0-9,]*", str(options.get("port", ""))):
+        raise malformed
+    # With no encoding named, a SQL_ASCII database gives bytes for text.
+    return {**_LIBPQ_DEFAULTS, **options, "client_encoding": "utf8"}
 
 
 def advance(connection: Connection, counter: Counter, by: int = 1) -> int:
@@ -183,4 +203,6 @@ def file_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if lacks_descriptors(error):
+            raise as_failure(error) from error
         raise Failure(Code.Io, f"could not {action}: {error.strerror or error}") from error

@@ -20,6 +20,7 @@ tests:
       - {series: graphreel_ready, values: 0x30}
       - {series: graphreel_pipeline_isolated, values: 1x30}
       - {series: graphreel_worker_restarts_total, values: 0+1x30}
+      - {series: graphreel_device_faults_total, values: 0+1x30}
       - {series: graphreel_evictions_total, values: 0+100x30}
       - {series: 'graphreel_failures_total{code="Io"}', values: 0+1x30}
       - {series: 'graphreel_failures_total{code="GraphCapture"}', values: 0+1x30}
@@ -29,7 +30,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 30m
-        exp_samples: [{labels: "{}", value: 9}]
+        exp_samples: [{labels: "{}", value: 10}]
 
   - name: no server at all
     interval: 1m

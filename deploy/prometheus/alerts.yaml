@@ -15,13 +15,19 @@ groups:
         annotations:
           summary: No worker will start. Read the server's log, and check the GPU with nvidia-smi.
 
+      - alert: GraphreelDeviceFault
+        expr: increase(graphreel_device_faults_total[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.device }} or its driver failed. Look for Xid lines in the kernel's log."
+
       - alert: GraphreelStorageFailing
         expr: >-
           increase(graphreel_failures_total{code="Io"}[5m]) > 0
           or ignoring (code) min_over_time(graphreel_failures_unstored[5m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: The disk is full or the database is down. Restarting now would lose state.
+          summary: The disk is full or the database is down. State in use is only on this machine.
 
       - alert: GraphreelServerFailures
         expr: >-

@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.engine import chaos
-from tests.engine.pipelines import ASSERT, ENDLESS, SINNER, SLOW, WILD, named
+from tests.engine.pipelines import ASSERT, COUNTER, ENDLESS, SINNER, SLOW, WILD, named
 from tests.engine.probes import queued
 from tests.harness import AXPY, eventually, problem
 
@@ -105,6 +106,26 @@ def test_nor_does_a_load_or_a_free_that_has_to_wait_for_it(serve, chore):
         assert server.device()["worker"]["restarts"] == 0
         problem(endless.result(), "Timeout")
         waiting.result()
+
+
+def test_no_chore_but_a_load_waits_for_a_long_replay(serve):
+    server = serve("--max-graphs", 4)
+    sinner, counter = server.submit(SINNER), server.submit(COUNTER)
+    healthy, spare = (server.submit(named(AXPY, name)) for name in ("healthy", "spare"))
+    server.replay(counter)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.post, sinner, {"x": [1], "sin": ENDLESS})
+        eventually(lambda: queued(server))
+        load = pool.submit(server.submit, SLOW)
+        for n in range(1, 30):
+            assert server.replay(healthy, {"x": [1] * n})["outputs"] == {"y": [3] * n}
+            time.sleep(0.02)
+        server.http.delete(f"/v1/pipelines/{counter}/state").raise_for_status()
+        server.http.delete(f"/v1/pipelines/{spare}").raise_for_status()
+        device = server.device()
+        assert (device["worker"]["restarts"], queued(server), load.done()) == (0, 1, False)
+        assert device["evictions"]
+        server.stop(signal.SIGKILL)
 
 
 def test_long_replays_that_always_overlap_do_not_starve_a_submit(serve):
@@ -228,4 +249,5 @@ def test_workers_get_no_secrets(serve):
     server = serve(env={"GRAPHREEL_TOKEN": "s3cret" * 6, "CLOUD_KEY": "s3cret"})
     server.submit(AXPY)
     for pid in descendants(server.process.pid):
-        assert b"s3cret" not in Path(f"/proc/{pid}/environ").read_bytes()
+        with suppress(FileNotFoundError, ProcessLookupError):  # A compile has just ended.
+            assert b"s3cret" not in Path(f"/proc/{pid}/environ").read_bytes()

@@ -41,7 +41,7 @@ def assert_listed(server, failure):
         ("create", "GraphCreate", "cuGraphCreate", SINNER),
         ("capture", "GraphCapture", None, SINNER),
         ("instantiate", "GraphInstantiate", "cuGraphInstantiateWithParams", SINNER),
-        ("allocate", "MemoryAllocation", "cuMemAlloc", SINNER),
+        ("allocate", "MemoryAllocation", "cuMemCreate", SINNER),
         ("stream", "StreamCreate", "cuStreamCreate", SINNER),
         ("load", "ModuleLoad", "cuModuleLoadDataEx", SINNER),
         ("upload", "HostToDevice", None, WITH_CONSTANT),
@@ -114,7 +114,7 @@ def test_a_kernel_out_of_bounds_means_a_new_worker(own):
 
 
 def test_a_sticky_error_while_building_is_that_stages_failure(own):
-    inject(own, "instantiate", "CUDA_ERROR_ECC_UNCORRECTABLE")
+    inject(own, "instantiate", "CUDA_ERROR_ILLEGAL_ADDRESS")
     document = named(SINNER, "sticky-build")
     problem(own.http.post("/v1/pipelines", json=document), "GraphInstantiate")
     assert own.replay(own.submit(document), {"x": [1]})["outputs"] == {"y": [4]}

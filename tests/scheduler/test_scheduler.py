@@ -72,7 +72,7 @@ class Registered:
 def opened(compiler):
     @asynccontextmanager
     async def open_with(**settings):
-        async with Scheduler.open(Settings(**{"device": [DEVICE], **settings})) as scheduler:
+        async with Scheduler.open(Settings(**{"device": [DEVICE], **settings}), print) as scheduler:
             yield scheduler, lambda document: Registered(scheduler, compiler, document)
 
     return open_with

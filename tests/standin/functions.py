@@ -24,7 +24,17 @@ from tests.standin import structs
 
 NAME = "Stand-in GPU"
 CONTEXTS = 0xC0DE00
-ATTRIBUTES = {1: 1024, 2: 1024, 3: 1024, 4: 64, 5: 2**31 - 1, 6: 65535, 7: 65535, 8: 49152, 12: 65536}
+ATTRIBUTES = {
+    1: 1024,
+    2: 1024,
+    3: 1024,
+    4: 64,
+    5: 2**31 - 1,
+    6: 65535,
+    7: 65535,
+    8: 49152,
+    12: 65536,
+}
 NODE_TYPES = {"kernel": 0, "memcpy": 1, "memset": 2, "child": 4, "conditional": 13}
 UNIFIED, THREAD_LOCAL, WHILE = 4, 1, 1
 COOPERATIVE, CLUSTER, PROGRAMMATIC = 2, 4, 6

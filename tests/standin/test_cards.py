@@ -44,7 +44,9 @@ def test_an_old_card_is_left_out_unless_it_is_named(serve, tmp_path):
         assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
         programmatic = server.get(f"/v1/pipelines/{name}/graph", n=1)["programmatic"]
         assert len(programmatic) == (3 if index == 2 else 0)  # Copies and fills are kernels too.
-    assert "DeviceInit: GPU 0 (Stand-in GPU) is sm_61" in python(environment, "-c", SELECT, 0).stderr
+    assert (
+        "DeviceInit: GPU 0 (Stand-in GPU) is sm_61" in python(environment, "-c", SELECT, 0).stderr
+    )
 
 
 def test_mig_instances_are_devices(serve, tmp_path):

@@ -8,6 +8,7 @@ from alembic.migration import MigrationContext
 
 from app.store import core, tables
 from gpu.errors import Failure
+from tests.deploy.programs import free_ports, run
 from tests.store.replica import fails, on_postgres, on_sqlite, pipeline, until
 
 pytestmark = [pytest.mark.host, pytest.mark.anyio]
@@ -172,3 +173,29 @@ async def test_no_error_shows_the_password(url, postgres, tmp_path):
         await core.Store.open(settings)
     assert caught.value.code.name == "Io"
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+async def opens(url, folder):
+    store = await core.Store.open(core.Settings(database=url, data_dir=folder))
+    try:
+        await store.create(stored := pipeline("é", note="ü"))
+        return await store.get("é") == stored
+    finally:
+        await store.close()
+
+
+async def test_a_url_may_name_several_hosts(postgres, tmp_path):
+    (closed,) = free_ports(1)
+    assert await opens(postgres.new_database().replace("@", f"@127.0.0.1:{closed},"), tmp_path)
+
+
+async def test_a_database_with_no_encoding_works(postgres, tmp_path):
+    run("psql", "-Xc", "CREATE DATABASE bytes ENCODING SQL_ASCII TEMPLATE template0", postgres.url)
+    assert await opens(postgres.url.removesuffix("postgres") + "bytes", tmp_path)
+
+
+async def test_a_user_who_may_not_create_tables_is_told_so(postgres, tmp_path):
+    run("psql", "-Xc", f"CREATE USER guest PASSWORD '{postgres.PASSWORD}'", postgres.url)
+    with fails("Io") as caught:
+        await opens(postgres.url.replace("reel:", "guest:"), tmp_path)
+    assert "GRANT" in caught.value.hint
