@@ -1,21 +1,24 @@
-"""Assembles PTX into a cubin with nvJitLink, in this process."""
+"""Assembles PTX into a cubin, in this process. nvJitLink judges the PTX, and words the errors."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from cuda.bindings import nvjitlink
 
-from gpu.compiler.binary import Binary, Signature
+from gpu.compiler.binary import Binary, Signature, Source
 from gpu.compiler.cubin import CubinFile
 from gpu.compiler.declarations import read_declarations
 from gpu.compiler.effects import ModuleEffects
 from gpu.compiler.names import demangle
+from gpu.compiler.options import assembler_options
 from gpu.compiler.ptx import HEADER
 from gpu.compiler.waits import FIRST_ARCH, with_waits
+from gpu.compiler.whole_program import assemble_whole
 from gpu.errors import Code, Failure
 
 _INPUT = "input.ptx"
@@ -41,20 +44,17 @@ class AssemblyError(Exception):
         self.rejections = rejections
 
 
-def assemble(
-    binary: Binary, arch: int, options: Sequence[str] = (), *, trust_waits: bool = False
-) -> Binary:
-    """Adds the waits, the cubin, and what each kernel needs of a device."""
+def assemble(binary: Binary, arch: int, source: Source | None = None) -> Binary:
+    """Adds the waits, the cubin, and each kernel's needs. `source` is what NVRTC made it from."""
     if arch >= FIRST_ARCH:
-        try:
-            return _assemble(with_waits(binary, trust_own=trust_waits), arch, options)
-        except AssemblyError:
-            # The wait needs a target that has lost some old instructions, such as a plain `shfl`.
-            pass
-    return _assemble(binary, arch, options)
+        waiting = with_waits(binary, trust_own=source is not None and source.trust_waits)
+        # The wait needs a target that has lost some old instructions, such as a plain `shfl`.
+        with suppress(AssemblyError):
+            return _assemble(waiting, arch, source)
+    return _assemble(binary, arch, source)
 
 
-def _assemble(binary: Binary, arch: int, options: Sequence[str]) -> Binary:
+def _assemble(binary: Binary, arch: int, source: Source | None) -> Binary:
     # A function that only its module sees is given no more registers than its callers may have.
     ptx = _EXPORTED_FUNCTION.sub("", binary.ptx)
     target = f"sm_{arch}{'a' if arch >= 90 else ''}"
@@ -62,10 +62,14 @@ def _assemble(binary: Binary, arch: int, options: Sequence[str]) -> Binary:
         # The driver will assemble it. This run only checks it, and estimates its needs.
         header = HEADER.match(ptx)
         target = header["target"] if header and _knows(header["target"]) else "sm_75"
-    cubin, log = _link(ptx, [f"-arch={target}", "-Xptxas=-v", "-no-cache", "-lineinfo", *options])
+    options = [] if source is None else assembler_options(source)
+    linked = _link(ptx, target, options) if source is None else None
+    calls = ModuleEffects(read_declarations(ptx))
+    # Only linked code tells the frame of each function, which a recursion's stack is made of.
+    whole = None if calls.may_recurse else assemble_whole(ptx, target, options)
+    cubin, log = whole or linked or _link(ptx, target, options)
     built = CubinFile(cubin)
     spills = {name: int(stores) + int(loads) for name, stores, loads in _SPILLS.findall(log)}
-    calls = ModuleEffects(read_declarations(ptx)) if any(spills.values()) else None
 
     def measured(kernel: Signature) -> Signature:
         needs = built.signature(kernel.symbol)
@@ -75,7 +79,7 @@ def _assemble(binary: Binary, arch: int, options: Sequence[str]) -> Binary:
             registers=needs.registers,
             local=needs.local,
             recursive=needs.recursive,
-            spills=sum(spills.get(f, 0) for f in calls.reachable(kernel.symbol)) if calls else 0,
+            spills=sum(spills.get(f, 0) for f in calls.reachable(kernel.symbol)),
         )
 
     kernels = {name: measured(kernel) for name, kernel in binary.kernels.items()}
@@ -90,9 +94,15 @@ def _knows(target: str) -> bool:
     return True
 
 
-def _link(ptx: str, options: list[str]) -> tuple[bytes, str]:
+def _link(ptx: str, target: str, options: Sequence[str]) -> tuple[bytes, str]:
     """The cubin and the log."""
-    linker = nvjitlink.create(len(options), options)
+    flags = [
+        f"-arch={target}",
+        "-no-cache",
+        "-lineinfo",
+        *(f"-Xptxas={o}" for o in ("-v", *options)),
+    ]
+    linker = nvjitlink.create(len(flags), flags)
 
     def read(get_size: Callable[[int], int], get: Callable[[int, bytearray], None]) -> bytes:
         get(linker, buffer := bytearray(get_size(linker)))

@@ -66,6 +66,15 @@ class ModuleEffects:
             reached |= closure(self._indirect, self._mentions)
         return reached
 
+    @property
+    def may_recurse(self) -> bool:
+        functions = self._declared.functions
+        return bool(self._indirect) or any(
+            name in closure(self._mentions[name], self._mentions)
+            for name, function in functions.items()
+            if not function.is_kernel
+        )
+
     def of(self, kernel: str) -> Effects:
         effects = Effects(set(self._published), set(self._published))
         for name in self.reachable(kernel):

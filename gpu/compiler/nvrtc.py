@@ -78,9 +78,11 @@ class Nvrtc:
         for name in names:
             nvrtc.nvrtcAddNameExpression(program, name.encode())
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
-        log = self._text(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        log = self._text(
+            read_output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        )
         if result == nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            ptx = self._text(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+            ptx = self._text(read_output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
             output = Output(
                 log,
                 _with_plain_file_names(without_probes(ptx), source),
@@ -125,7 +127,7 @@ def _encoded(texts: Sequence[str]) -> list[bytes]:
     return [text.encode() for text in texts]
 
 
-def _read(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+def read_output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
     _, size = get_size(program)
     if size > LARGEST_CODE:
         raise Failure(

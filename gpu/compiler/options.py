@@ -94,12 +94,8 @@ def nvrtc_options(source: Source) -> list[str]:
 
 
 def assembler_options(source: Source) -> list[str]:
-    """Those of them that also bear on the assembler, as nvJitLink spells them."""
-    return [
-        f"-Xptxas={option}"
-        for option in nvrtc_options(source)
-        if option.startswith(("--maxrregcount", "--fmad"))
-    ]
+    """Those of them that also bear on the assembler."""
+    return [each for each in nvrtc_options(source) if each.startswith(("--maxrregcount", "--fmad"))]
 
 
 def _check_text(text: str) -> str | None:

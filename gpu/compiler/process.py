@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu.compiler.binary import Source
+from gpu.compiler.binary import Ptx, Source
 from gpu.compiler.confine import confine, yield_processor
 from gpu.compiler.messages import DEADLINE, Refusal, Reply, Request, read_to_end
 from gpu.compiler.toolchain import Toolchain
@@ -30,7 +30,7 @@ def serve(control: socket.socket) -> None:
     """Each message on `control` carries a socket, over which one compile takes place."""
     try:
         toolchain = Toolchain()
-        toolchain.compile(_WARM_UP, 90)
+        toolchain.compile(Ptx(toolchain.compile(_WARM_UP, 90).ptx), 90)
     except Exception as error:  # One compile is told why, and the next starts a new process.
         for descriptor in socket.recv_fds(control, 1, 1)[1]:
             control.close()

@@ -10,7 +10,6 @@ from gpu.compiler.draft import Draft
 from gpu.compiler.fatbin import read_cubin
 from gpu.compiler.lines import source_files, source_line
 from gpu.compiler.nvrtc import Nvrtc
-from gpu.compiler.options import assembler_options
 from gpu.compiler.ptx import read_ptx
 from gpu.errors import Code, Failure
 
@@ -29,7 +28,7 @@ class Toolchain:
         draft = Draft(source, self.nvrtc.has_header)
         binary = Compilation(self.nvrtc, source, draft, arch).run()
         try:
-            return assemble(binary, arch, assembler_options(source), trust_waits=source.trust_waits)
+            return assemble(binary, arch, source)
         except AssemblyError as error:
             lines = {name: text.split("\n") for name, text in draft.original.items()}
             diagnostics = []

@@ -204,3 +204,12 @@ def test_a_card_newer_than_the_tools_gets_portable_ptx(compiler):
     assert binary.cubin == b""
     assert ".target sm_121\n" in binary.ptx
     assert binary.kernels["k"].registers
+
+
+def test_a_division_is_no_call_between_functions(compiler):
+    source = Source(
+        "__global__ void k(float* x) { *x = 1 / x[1] + __shfl_sync(1, *x, 0); }", ("k",)
+    )
+    built = compiler.compile(source, 90)
+    for binary in built, compiler.compile(Ptx(built.ptx, ("k",)), 90):
+        assert binary.kernels["k"].registers < 24  # The least that the calling convention takes.
