@@ -100,6 +100,7 @@ class Action:
     """One node."""
 
     step: str | None
+    statement: str | None = None
     requires: tuple[Check, ...] = ()
     reads: frozenset[str] = frozenset()
     writes: frozenset[str] = frozenset()
@@ -165,9 +166,21 @@ class LaunchAction(Action):
         for check in self.checks:
             check.verify(values)
         args = tuple([arg if isinstance(arg, bytes) else arg.resolve(values) for arg in self.args])
-        name, module, signature, *_ = self.kernel
-        modes = signature.waits, self.geometry.cooperative, self.geometry.cluster
-        return Launch(module, signature.symbol, name, *sizes, args, self.read_only, *modes)
+        (name, module, signature, *_), (grid, block, shared) = self.kernel, sizes
+        return Launch(
+            module,
+            signature.symbol,
+            name,
+            grid,
+            block,
+            shared,
+            args,
+            self.read_only,
+            waits=signature.waits,
+            cooperative=self.geometry.cooperative,
+            cluster=self.geometry.cluster,
+            statement=self.statement,
+        )
 
     def patch(self, op: Op, scalars: Set[str], captured: Values, values: Values) -> Patched:
         """Evaluates no more than it must, since a replay waits for it."""
@@ -210,7 +223,9 @@ class ProductAction(Action):
         (m, n, k, batch), leading, strides, _ = shape
         addresses = [place.resolve(values) for place in self.places]
         target, left, right = map(Operand, addresses, leading, strides, self.transposed)
-        return Product(target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32)
+        return Product(
+            target, left, right, m, n, k, batch, self.dtype, self.result, self.tf32, self.statement
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -198,6 +198,7 @@ class Binder:
             # Alarms are raised by an atomic, so their order does not matter.
             writes=self._share(kernel.writes | written - {STATUS}),
             overwrites=step.overwrites,
+            statement=step.statement,
         )
 
     def _product(self, step: ProductStep) -> ProductAction:
@@ -228,6 +229,7 @@ class Binder:
             reads=frozenset([step.left.tensor, step.right.tensor]),
             writes=frozenset([step.target.tensor]),
             overwrites=step.overwrites,
+            statement=step.statement,
         )
 
     def _share(self, part: _Part) -> _Part:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 from gpu.compiler.binary import LARGEST_CODE, Cubin, Ptx, Source, Unit
 from gpu.compiler.options import check_cpp_name, check_define, check_file_name, check_option
 from gpu.errors import Code, Failure, in_bytes
@@ -55,12 +57,15 @@ def _cubin(item: Item, declared: Declarations) -> Cubin:
     if (path := declared.blobs.path(item)) is None:
         return Cubin(b"")
     try:
-        if (size := path.stat().st_size) <= LARGEST_CODE:
-            return Cubin(path.read_bytes())
+        if (size := path.stat().st_size) > LARGEST_CODE:
+            item.report(f"the blob has {in_bytes(size)}; a cubin may have {in_bytes(LARGEST_CODE)}")
+            return Cubin(b"")
+        data = path.read_bytes()
     except OSError as error:
         raise Failure(Code.Io, f"could not read the cubin: {error.strerror}") from error
-    item.report(f"the blob has {in_bytes(size)}; a cubin may have {in_bytes(LARGEST_CODE)}")
-    return Cubin(b"")
+    if f"sha256:{hashlib.sha256(data).hexdigest()}" != item.value:
+        raise Failure(Code.Io, f"the blob {item.value} is damaged", hint="Upload it again.")
+    return Cubin(data)
 
 
 def _source(fields: Fields, file: str) -> Source | None:

@@ -176,6 +176,8 @@ class KernelStep(_Step):
     overwrites: frozenset[str] = frozenset()
     """Tensors of which it writes every element before it reads any, so they need no zeroing."""
     requires: tuple[Requirement, ...] = ()
+    statement: str | None = None
+    """The `compute` text that it carries out."""
 
 
 class Matrix(NamedTuple):
@@ -205,6 +207,8 @@ class ProductStep(_Step):
     tf32: bool = False
     overwrites: frozenset[str] = frozenset()
     requires: tuple[Requirement, ...] = ()
+    statement: str | None = None
+    """The `compute` text that it carries out."""
 
 
 @dataclass(frozen=True, kw_only=True)

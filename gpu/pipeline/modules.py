@@ -85,6 +85,8 @@ class Modules:
 
         kernels = sought(callers, self._kernel_homes)
         variables = sought(symbols, self._variable_homes)
+        if at != OWN_CODE and not (kernels or variables):
+            return
         unit = replace(
             unit,
             variables=tuple(sorted({name for _, name in variables})),

@@ -138,6 +138,8 @@ class Launch(NamedTuple):
     cooperative: bool = False
     cluster: Dim3 | None = None
     """The blocks of a cluster, if the step sets them."""
+    statement: str | None = None
+    """The `compute` text that it carries out."""
 
 
 class Operand(NamedTuple):
@@ -163,6 +165,7 @@ class Product(NamedTuple):
     """The NumPy name of the elements of `left` and `right`."""
     result: str
     tf32: bool
+    statement: str | None = None
 
 
 class Copy(NamedTuple):
@@ -196,6 +199,10 @@ class Conditional(NamedTuple):
     bodies: tuple[Block, ...]
 
 
+Rounds: TypeAlias = tuple[tuple[str, int], ...]
+"""For each enclosing `repeat`, outermost first: its step, and its turn from 0."""
+
+
 class Node(NamedTuple):
     op: Op | Conditional
     after: tuple[int, ...]
@@ -205,6 +212,7 @@ class Node(NamedTuple):
     scalars: frozenset[str] = frozenset()
     rebind: Callable[[Values], Patched] | None = None
     """The op for other values of `scalars`, at the same key. Raises InvalidParameter."""
+    rounds: Rounds = ()
 
 
 Block: TypeAlias = tuple[Node, ...]

@@ -91,6 +91,8 @@ class Program:
         self._scratch = hidden.keys() - {STATUS}
         self._lane = {**self._uploads, **self.outputs, **parsed.buffers, **hidden}
         self._lane |= {name: parsed.tensors[name] for name in sorted(fresh)}
+        self.dtypes = {name: tensor.dtype for name, tensor in {**parsed.tensors, **hidden}.items()}
+        """Those of every tensor, hidden ones too."""
         self._types: dict[Tensor, list[str]] = {}
         for name, tensor in self._lane.items():
             self._types.setdefault(tensor, []).append(name)

@@ -21,6 +21,7 @@ from gpu.pipeline.plan import (
     Node,
     Patched,
     Product,
+    Rounds,
     Values,
 )
 
@@ -87,14 +88,18 @@ class _Unroller:
     def __init__(self, scalars: Set[str]) -> None:
         self._scalars = scalars
         self._conditions = map(Condition, count())
+        self._rounds: Rounds = ()
         self.skipped: list[tuple[Action, Values]] = []
 
     def add_tasks(self, block: _Block, tasks: Iterable[Task], values: Values) -> None:
         for task in tasks:
             if isinstance(task, Unroll):
+                outer = self._rounds
                 for turn in range(task.count.measure(values)):
+                    self._rounds = *outer, (task.count.step or "", turn)
                     inner = {**values, task.variable: turn} if task.variable else values
                     self.add_tasks(block, task.body, inner)
+                self._rounds = outer
             elif isinstance(task, Choice):
                 self.add_tasks(block, task.options[task.selector.measure(values)], values)
             elif isinstance(task, Decision):
@@ -113,7 +118,7 @@ class _Unroller:
         if condition and isinstance(op, Launch):
             op = op._replace(args=(condition, *op.args[1:]))
         rebind = partial(action.patch, op, scalars, values) if scalars else None
-        node = Node(op, (), action.step, scalars, rebind)
+        node = Node(op, (), action.step, scalars, rebind, self._rounds)
         block.add(node, action.reads, action.writes, action.overwrites)
 
     def _add_decision(self, block: _Block, decision: Decision, values: Values) -> None:
@@ -136,4 +141,4 @@ class _Unroller:
         )
         reads = {decision.progress}.union(*(body.reads for body in bodies))
         writes = set[str]().union(*(body.writes for body in bodies))
-        block.add(Node(op, (), decision.test.step), reads, writes)
+        block.add(Node(op, (), decision.test.step, rounds=self._rounds), reads, writes)

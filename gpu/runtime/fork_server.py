@@ -8,7 +8,6 @@ stranger that has been given the same pid.
 
 from __future__ import annotations
 
-import errno
 import gc
 import os
 import pickle
@@ -30,8 +29,7 @@ from gpu.runtime.translate import out_of_resources
 
 
 class ForkServer:
-    def __init__(self, requests: socket.socket, arena: int) -> None:
-        """`arena` is its descriptor."""
+    def __init__(self, requests: socket.socket, arena: Arena) -> None:
         self._requests = requests
         self._arena = arena
         self._lifelines: dict[int, socket.socket] = {}
@@ -54,18 +52,7 @@ class ForkServer:
                 request, descriptors, _, _ = socket.recv_fds(self._requests, 1 << 16, 3)
                 if not request:
                     return
-                self._start(pickle.loads(request), [socket.socket(fileno=d) for d in descriptors])
-
-    def _start(self, request: Discover | WorkerSettings, sockets: list[socket.socket]) -> None:
-        try:
-            if len(sockets) < 3:  # The kernel drops those that we have no room for.
-                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-            self._fork(request, *sockets)
-        except (OSError, MemoryError) as error:
-            with suppress(OSError, IndexError):
-                sockets[1].sendall(frame(Answer(out_of_resources(error))))
-            for unused in sockets:
-                unused.close()
+                self._fork(pickle.loads(request), *(socket.socket(fileno=d) for d in descriptors))
 
     def _fork(self, request: Discover | WorkerSettings, *sockets: socket.socket) -> None:
         lifeline, control, records = sockets
@@ -94,7 +81,7 @@ class ForkServer:
     ) -> NoReturn:
         try:
             if isinstance(request, WorkerSettings):
-                worker.serve(request, Arena(self._arena), control, records)
+                worker.serve(request, self._arena, control, records)
             else:
                 control.sendall(frame(Answer(select_devices(request.specs))))
         except Failure as failure:
@@ -118,4 +105,4 @@ class ForkServer:
 
 
 if __name__ == "__main__":
-    ForkServer(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])).run()
+    ForkServer(socket.socket(fileno=int(sys.argv[1])), Arena(int(sys.argv[2]))).run()

@@ -13,8 +13,6 @@ import sys
 import threading
 from collections.abc import Callable
 
-from gpu.software.threads import start_thread
-
 PATIENCE_NS = 2_000_000
 """How long a kernel runs, in all, before it asks."""
 
@@ -28,7 +26,7 @@ class Optimizer:
         os.set_blocking(self.inbox, False)
         self._working = threading.Lock()
         atexit.register(self._working.acquire)  # LLVM must not be running while it is torn down
-        start_thread("optimizer", self._serve)
+        threading.Thread(target=self._serve, name="optimizer", daemon=True).start()
 
     def _serve(self) -> None:
         while request := os.read(self._requests, 8):

@@ -73,6 +73,11 @@ def test_a_struct_that_does_not_fit_is_refused(build, members, code, words):
 def test_a_vector_takes_a_list_or_an_input(server):
     listed = server.submit(calling("vectors", "y", [1, "gain", "k + 1"], [1, 1, "n"]))
     assert server.replay(listed, {"x": [0], "gain": 2, "k": 2})["outputs"]["y"][0] == 322
+    inputs = {"v": {"type": "float32[3]", "default": [1, 1, 1]}}
+    given = server.submit(calling("vectors", "y", "v", [0, 0, 0], inputs=inputs))
+    for inputs, expected in ({"v": [1, 2, 3]}, 321), ({}, 111), ({"v": [4, 5, 6]}, 654):
+        assert server.replay(given, inputs)["outputs"]["y"][0] == expected
+    assert problem(server.post(given, {"v": [1, 2]}), "InvalidParameter")["field"] == "v"
     short = server.http.post("/v1/pipelines", json=calling("vectors", "y", [1, 2], [0, 0, 0]))
     assert problem(short, "InvalidParameter")["expected"] == "a list of 3 numbers of float32"
 

@@ -1,5 +1,7 @@
 """Code from elsewhere: several modules, cubins, PTX with C++ names, and overloads."""
 
+import hashlib
+
 import pytest
 from cuda.bindings import nvfatbin
 
@@ -134,11 +136,12 @@ def test_machine_code_is_taken_as_it_is(compiler, scale):
 
 @pytest.mark.host
 def test_what_is_wrong_with_a_cubin_is_said(compiler, scale, tmp_path):
-    def code(data, kind="cuda"):
-        (tmp_path / "blob").write_bytes(data)
+    def code(data, kind="cuda", stored=None):
+        (tmp_path / "blob").write_bytes(stored or data)
+        digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
         with pytest.raises(Failure) as raised:
             build(
-                document({"kernel": APPLY, "args": ["x", "y", 1.0]}, cubin="sha256:" + "0" * 64),
+                document({"kernel": APPLY, "args": ["x", "y", 1.0]}, cubin=digest),
                 compile=compiler.compile,
                 device=DeviceInfo(kind, 0, "", "", None, 1 << 30),
                 blob_path=lambda _: tmp_path / "blob",
@@ -150,6 +153,7 @@ def test_what_is_wrong_with_a_cubin_is_said(compiler, scale, tmp_path):
     cubin, packed = scale[1].cubin, fatbin("-compress-all", ptx=scale[0].ptx)
     assert code(scale[0].cubin) is Code.InvalidTarget
     assert code(cubin, "software") is Code.NotSupported
+    assert code(cubin, stored=cubin[:-1] + b"x") is Code.Io
     for damaged in (
         b"",
         b"text" * 9,

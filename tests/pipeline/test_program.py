@@ -331,3 +331,11 @@ def test_static_shared_memory_past_48_kib_is_refused_at_submit(build):
     problem = failure(Code.InvalidLaunchConfig, build, filling(floats=12289))
     assert (problem["limit"], problem["got"]) == (49152, 49156)
     assert "extern __shared__" in problem["hint"]
+
+
+def test_a_node_knows_its_turn_of_each_repeat(build):
+    inner = {"name": "inner", "repeat": 2, "steps": [{"fill": "y", "value": 1}]}
+    steps = {"repeat": 2, "steps": [inner]}, {"fill": "y", "value": 2}
+    nodes = plan(build(pipeline(*steps, outputs={"y": "int32"}))).nodes
+    turns = [(("/steps/0", i), ("inner", j)) for i in range(2) for j in range(2)]
+    assert [node.rounds for node in nodes] == [*turns, (), ()]
