@@ -1,10 +1,12 @@
-"""Turns `compute` steps into kernel steps of one generated CUDA C++ module.
+"""Turns `compute` steps into the kernels of one generated CUDA C++ module, and calls of cuBLAS.
 
 syntax      text -> statements
 evaluate    statements -> lazy `values`, by NumPy's rules (`views`, `functions`)
 assignment  values -> tasks: what must be stored, and in which order (`trace`)
-fusion      tasks -> `kernels` of scalar `terms`
-emit        kernels -> source text and launches, on top of the templates in `device/`
+attention, narrow, sweeps   tasks -> tasks that do the same with less memory traffic
+fusion      tasks -> `kernels` of scalar `terms`, which become `stages`
+launches    stages -> steps: in one block (`merging`), as a product (`forms`, `library`), or alone
+codegen     the source text, on top of the templates in `device/`
 lowering    runs all of that over a pipeline, and places temporaries (`scratch`)
 """
 

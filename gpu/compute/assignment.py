@@ -78,6 +78,7 @@ def _whole_target(trace: Trace, name: str, value: Value) -> Load:
             )
         catalogue.tensors[name] = Tensor(value.dtype, value.shape or (ONE,))
         catalogue.undeclared.add(name)
+        catalogue.pass_on_kept_axes(value, name)
     target = Load(*catalogue.tensors[name], name)
     if name in catalogue.undeclared:
         _check_same_type(trace, target, value)
@@ -107,7 +108,10 @@ def _slice_target(trace: Trace, statement: Statement) -> Value:
     elif not (isinstance(target, Load) and is_hidden(target.tensor)):
         target = trace.spill(target)
     if name in trace.locals:
-        trace.bind(name, target := replace(target, weak=False, exact=None))
+        plain = replace(target, weak=False, is_truth=False, exact=None)
+        trace.catalogue.pass_on_kept_axes(target, plain)
+        trace.bind(name, target := plain)
+    trace.catalogue.pass_on_kept_axes(name, target)
     written = target.reads
     for subscript in statement.subscripts:
         target = subscripted(trace, target, subscript)

@@ -16,7 +16,7 @@ from gpu.compute.elementwise import (
     where,
 )
 from gpu.compute.operations import is_half
-from gpu.compute.shaping import Axes, chosen_axes, expand_dims, ravel, swapaxes
+from gpu.compute.shaping import Axes, chosen_axes, ravel
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
@@ -28,21 +28,20 @@ from gpu.compute.values import (
     UINT32,
     UINT64,
     MatrixProduct,
+    Pick,
     Reduction,
     Scan,
     Value,
+    View,
     count,
     number,
 )
 from gpu.compute.views import axis_of, reshaped
-from gpu.pipeline.expressions import ONE, maximum, product
+from gpu.pipeline.expressions import ONE, maximum, names_in, product
 from gpu.pipeline.types import DType, is_float
 
-_NARROW = 4
-"""A product with no more rows or columns than this is a reduction: tiles would be mostly empty."""
 
-
-def _accumulator(dtype: DType) -> DType:
+def accumulator(dtype: DType) -> DType:
     """Integers add up unsigned, where C++ defines the overflow."""
     if is_float(dtype):
         return FLOAT32 if is_half(dtype) else dtype
@@ -61,7 +60,7 @@ def _real_type(x: Value) -> DType:
 
 def _widened(trace: Trace, x: Value, dtype: DType) -> Value:
     """`x` as a `dtype`, held in the type that those add up in."""
-    return cast(trace, cast(trace, x, dtype), _accumulator(dtype))
+    return cast(trace, cast(trace, x, dtype), accumulator(dtype))
 
 
 def _reduce(trace: Trace, fold: str, x: Value, axis: Axes | None, keepdims: bool) -> Value:
@@ -192,19 +191,22 @@ def matmul(trace: Trace, a: Value, b: Value, /) -> Value:
     depth = same_size(trace, a.shape[-1], b, -min(b.rank, 2))
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch = broadcast(trace, (a, b), skip=2)
-    height, width = product(rows), product(columns)
+    shape = (*batch, *rows, *columns) or (ONE,)
+    height, width, left_batch = product(rows), product(columns), a.shape[:-2]
+    # One tall product is the quicker, unless the rows of each matrix lie across memory.
+    transposed = (
+        isinstance(a, View) and a.is_view and a.rank > 2 and a.picks[-1:] == (Pick(a.rank - 2),)
+    )
+    if b.rank <= 2 and not transposed and not names_in(shape) & trace.variables:
+        height, batch, left_batch = product((*batch, height)), (), ()
     # An operand is read once for each row or column of the other.
     a = a if width == ONE else trace.settle(a)
     b = b if height == ONE else trace.settle(b)
-    left = reshaped(_widened(trace, a, dtype), (*a.shape[:-2], height, depth))
-    right = reshaped(_widened(trace, b, dtype), (*b.shape[:-2], depth, width))
-    if any(size.constant is not None and size.constant <= _NARROW for size in (height, width)):
-        left = expand_dims(trace, left, (-2,))
-        right = expand_dims(trace, swapaxes(trace, right, -1, -2), (-3,))
-        result = _reduce(trace, "Sum", apply(trace, "multiply", left, right), (-1,), False)
-    else:
-        result = trace.spill(MatrixProduct(left.dtype, (*batch, height, width), left, right))
-    return cast(trace, reshaped(result, (*batch, *rows, *columns) or (ONE,)), dtype)
+    a, b = (cast(trace, x, dtype) if is_float(dtype) else _widened(trace, x, dtype) for x in (a, b))
+    left = reshaped(a, (*left_batch, height, depth))
+    right = reshaped(b, (*b.shape[:-2], depth, width))
+    result = trace.spill(MatrixProduct(left.dtype, (*batch, height, width), left, right))
+    return cast(trace, reshaped(result, shape), dtype)
 
 
 def _dot(trace: Trace, a: Value, b: Value, /) -> Value:

@@ -11,17 +11,19 @@ import numpy as np
 
 from gpu.compute import operations
 from gpu.compute.operations import COMPARISONS, OPERATIONS
-from gpu.compute.sizes import is_unit
+from gpu.compute.sizes import is_unit, may_be_huge
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
 from gpu.compute.values import (
     BOOL,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT64,
     UINT64,
     Apply,
     Literal,
+    RoundedCount,
     Value,
 )
 from gpu.pipeline.expressions import ONE, Expression, integer, minimum
@@ -74,9 +76,17 @@ def cast(trace: Trace, value: Value, dtype: DType) -> Value:
         trace.require(value.exact, low, high, f"the integer {value.exact}, as {dtype.name},")
     if isinstance(value, Literal) and (value.weak or value.dtype == BOOL):
         return Literal(dtype, (), _convert(value.number, dtype))
+    if value.weak and value.exact is not None and is_float(dtype) and may_be_huge(value.exact):
+        value = RoundedCount(FLOAT64, (), value.exact)
     if value.dtype == dtype:
         return replace(value, weak=False) if value.weak else value
-    return Apply(dtype, value.shape, operations.cast_template(value.dtype, dtype), (value,))
+    return converted(value, dtype)
+
+
+def converted(value: Value, dtype: DType) -> Value:
+    """The cast of a tensor, which needs no check."""
+    template = operations.cast_template(value.dtype, dtype)
+    return Apply(dtype, value.shape, template, (value,), operation="cast")
 
 
 def _convert(number: bool | int | float, dtype: DType) -> bool | int | float:
@@ -129,7 +139,7 @@ def apply(trace: Trace, name: str, *values: Value) -> Value:
         template = f"compare({{0}}, {{1}}) {COMPARISONS[name]} 0"
     elif name == "power":
         template, alarm = _power(trace, template, operands[1])
-    return trace.lighten(Apply(result, shape, template, operands, alarm))
+    return trace.lighten(Apply(result, shape, template, operands, alarm, name))
 
 
 def _comparable(trace: Trace, value: Value, both: Sequence[Value]) -> Value:

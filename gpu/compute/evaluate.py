@@ -5,24 +5,21 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-import operator
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 from gpu.compute import views
 from gpu.compute.collectives import matmul
 from gpu.compute.elementwise import apply, cast
 from gpu.compute.functions import FUNCTIONS
 from gpu.compute.operations import OPERATIONS
+from gpu.compute.operators import OPERATORS, operate
 from gpu.compute.shaping import swapaxes, transpose
-from gpu.compute.sizes import check_simple, elements, never_negative
+from gpu.compute.sizes import elements
+from gpu.compute.squeezing import after_elementwise, after_function, after_product, require_kept
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
 from gpu.compute.values import (
-    BOOL,
     FLOAT64,
     INT64,
     Literal,
@@ -35,41 +32,13 @@ from gpu.compute.values import (
 )
 from gpu.errors import Code, Failure
 from gpu.pipeline.expressions import (
-    MAX_BITS,
-    ZERO,
     Expression,
-    ExpressionError,
     maximum,
     minimum,
     symbol,
 )
 from gpu.pipeline.problems import child, did_you_mean
 from gpu.pipeline.types import DTYPES, DType, is_integer
-
-_OPERATORS: Mapping[type[ast.AST], tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("add", operator.add),
-    ast.Sub: ("subtract", operator.sub),
-    ast.Mult: ("multiply", operator.mul),
-    ast.Div: ("divide", operator.truediv),
-    ast.FloorDiv: ("floor_divide", operator.floordiv),
-    ast.Mod: ("remainder", operator.mod),
-    ast.Pow: ("power", operator.pow),
-    ast.LShift: ("left_shift", operator.lshift),
-    ast.RShift: ("right_shift", operator.rshift),
-    ast.BitAnd: ("bitwise_and", operator.and_),
-    ast.BitOr: ("bitwise_or", operator.or_),
-    ast.BitXor: ("bitwise_xor", operator.xor),
-    ast.USub: ("negative", operator.neg),
-    ast.UAdd: ("positive", operator.pos),
-    ast.Invert: ("invert", operator.invert),
-    ast.Lt: ("less", operator.lt),
-    ast.LtE: ("less_equal", operator.le),
-    ast.Gt: ("greater", operator.gt),
-    ast.GtE: ("greater_equal", operator.ge),
-    ast.Eq: ("equal", operator.eq),
-    ast.NotEq: ("not_equal", operator.ne),
-}
-_ON_SIZES = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift, ast.USub)
 
 ALIASES = {
     "absolute": "abs",
@@ -106,14 +75,21 @@ def tensor_of(trace: Trace, node: ast.expr) -> Value:
 
 def subscripted(trace: Trace, value: Value, node: ast.expr) -> Value:
     subscripts: list[views.Subscript] = []
+    require_kept(trace, value)
     for item in node.elts if isinstance(node, ast.Tuple) else [node]:
         if isinstance(item, ast.Slice):
             bounds = (b and _evaluate(trace, b) for b in (item.lower, item.upper, item.step))
-            subscripts.append(views.Slice(*(None if b is None else _size(b) for b in bounds)))
+            subscripts.append(
+                views.Slice(*(None if b is None else _size(trace, b) for b in bounds))
+            )
         else:
             found = _evaluate(trace, item)
             subscripts.append(found if found is None or found is ... else _tensor(found))
-    return views.index(trace, value, subscripts)
+    require_kept(
+        trace, *(each for each in subscripts if isinstance(each, Value) and len(subscripts) > 1)
+    )
+    result = views.index(trace, value, subscripts)
+    return after_elementwise(trace, result, *(s for s in subscripts if isinstance(s, Value)))
 
 
 def _evaluate(trace: Trace, node: ast.expr) -> object:
@@ -136,9 +112,9 @@ def _dispatch(trace: Trace, node: ast.expr) -> object:
             return tuple(_evaluate(trace, item) for item in items)
         case ast.BinOp():
             return _chain(trace, node)
-        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:
             return _operate(trace, op, tensor_of(trace, operand))
-        case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+        case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in OPERATORS:
             return _operate(trace, op, tensor_of(trace, left), tensor_of(trace, right))
         case ast.Attribute(value=owner, attr=name):
             if _is_numpy(trace, owner) and name in _CONSTANTS:
@@ -165,7 +141,8 @@ def _look_up(trace: Trace, name: str) -> object:
     if name in trace.locals:
         return trace.locals[name]
     if name in catalogue.tensors:
-        return Load(*catalogue.tensors[name], name)
+        catalogue.pass_on_kept_axes(name, load := Load(*catalogue.tensors[name], name))
+        return load
     if name in catalogue.scalars:
         dtype = catalogue.scalars[name].dtype
         return ScalarInput(dtype, (), name, exact=symbol(name) if is_integer(dtype) else None)
@@ -197,6 +174,8 @@ def _is_module(trace: Trace, node: ast.expr, *names: str) -> bool:
 
 
 def _attribute(trace: Trace, value: Value, name: str) -> object:
+    if name in ("T", "mT", "shape"):
+        require_kept(trace, value)
     match name:
         case "T":
             return transpose(trace, value)
@@ -221,46 +200,14 @@ def _chain(trace: Trace, node: ast.expr) -> Value:
     for link in reversed(links):
         right = tensor_of(trace, link.right)
         if isinstance(link.op, ast.MatMult):
-            result = matmul(trace, result, right)
+            result = after_product(trace, matmul(trace, result, right), result, right)
         else:
             result = _operate(trace, link.op, result, right)
     return result
 
 
 def _operate(trace: Trace, op: ast.AST, *operands: Value) -> Value:
-    """An operator. Unlike a function, it leaves Python's numbers weak."""
-    name, function = _OPERATORS[type(op)]
-    weak = all(operand.weak for operand in operands)
-    literals = [operand.number for operand in operands if isinstance(operand, Literal)]
-    if weak and len(literals) == len(operands):
-        return _fold(op, function, literals)
-    exact = None
-    if isinstance(op, _ON_SIZES) and all(operand.exact for operand in operands):
-        if weak:
-            return count(function(*(operand.exact for operand in operands)))
-        with suppress(ExpressionError):  # Then it is only of use on the device.
-            candidate = function(*(operand.exact for operand in operands))
-            check_simple(candidate)
-            exact = candidate
-    exponent = operands[-1].exact if weak and isinstance(op, ast.Pow) else None
-    if exponent and exponent != ZERO and never_negative(-exponent, trace.naturals):
-        operands = cast(trace, operands[0], FLOAT64), operands[1]  # As in Python: `2 ** -i`.
-    result = apply(trace, name, *operands)
-    return replace(result, weak=weak and result.dtype != BOOL, exact=exact)
-
-
-def _fold(op: ast.AST, function: Callable[..., Any], literals: list[int | float]) -> Value:
-    last = literals[-1]
-    grows = isinstance(op, ast.LShift) or (isinstance(op, ast.Pow) and type(literals[0]) is int)
-    if grows and type(last) is int and last > MAX_BITS:
-        raise LoweringError(f"a number has more than {MAX_BITS} bits")
-    try:
-        result = function(*literals)
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise LoweringError(str(error.args[-1])) from None
-    if isinstance(result, complex):
-        raise LoweringError("a negative number has no fractional power")
-    return number(result)
+    return after_elementwise(trace, operate(trace, op, *operands), *operands)
 
 
 def _call(trace: Trace, node: ast.Call) -> Value:
@@ -286,9 +233,12 @@ def _call(trace: Trace, node: ast.Call) -> Value:
     wanted = OPERATIONS[name].ufunc.nin if name in OPERATIONS else 1
     if keywords or len(arguments) != wanted:
         raise LoweringError(f"{name} takes {('one argument', 'two arguments')[wanted - 1]}")
-    if name in _TYPES:
-        return cast(trace, _tensor(arguments[0]), _TYPES[name])
-    return apply(trace, name, *map(_tensor, arguments))
+    values = list(map(_tensor, arguments))
+    if name not in _TYPES:
+        return after_elementwise(trace, apply(trace, name, *values), *values)
+    if name == "int" and values[0].weak and values[0].dtype == INT64:
+        return values[0]  # Python's own, which leaves its numbers as they are.
+    return after_elementwise(trace, cast(trace, values[0], _TYPES[name]), *values)
 
 
 def _spelling_of(function: str) -> str:
@@ -316,7 +266,7 @@ def _call_function(
     trace: Trace, name: str, arguments: list[object], keywords: dict[str, object]
 ) -> Value:
     if name in ("min", "max") and len(arguments) > 1 and _are_sizes(arguments):
-        sizes = map(_size, arguments)
+        sizes = (_size(trace, argument) for argument in arguments)
         return count(minimum(*sizes) if name == "min" else maximum(*sizes))
     if name in ("reshape", "transpose") and len(arguments) > 2:
         arguments = [arguments[0], tuple(arguments[1:])]
@@ -329,11 +279,13 @@ def _call_function(
     for parameter, argument in list(given.items())[1:]:
         kind, _, optional = signature.parameters[parameter].annotation.partition(" | ")
         try:
-            converted[parameter] = None if optional and argument is None else _KINDS[kind](argument)
+            converted[parameter] = (
+                None if optional and argument is None else _read(trace, kind, argument)
+            )
         except LoweringError as error:
             raise LoweringError(f"'{parameter}' of {name}: {error}") from None
     bound = inspect.BoundArguments(signature, given | converted)
-    return FUNCTIONS[name](*bound.args, **bound.kwargs)
+    return after_function(trace, name, FUNCTIONS[name](*bound.args, **bound.kwargs), converted)
 
 
 @cache
@@ -354,10 +306,10 @@ def _tensors(argument: object) -> tuple[Value, ...]:
     return tuple(map(_tensor, argument))
 
 
-def _size(argument: object) -> Expression:
+def _size(trace: Trace, argument: object) -> Expression:
     if not isinstance(argument, Value) or argument.exact is None:
         raise LoweringError("expected an integer made of numbers, dims and integer scalars")
-    return argument.exact
+    return trace.exact(argument)
 
 
 def _integer(argument: object) -> int:
@@ -382,14 +334,16 @@ def _each(convert: Callable[[object], object]) -> Callable[[object], object]:
     return lambda given: tuple(map(convert, given if isinstance(given, tuple) else [given]))
 
 
-_KINDS: Mapping[str, Callable[[object], object]] = {
-    "Value": _tensor,
-    "Values": _tensors,
-    "Expression": _size,
-    "Shape": _each(_size),
-    "int": _integer,
-    "Axes": _each(_integer),
-    "bool": _flag,
-    "DType": _dtype,
-}
-"""How an argument is read, by the annotation of its parameter."""
+def _read(trace: Trace, annotation: str, argument: object) -> object:
+    """An argument, as the annotation of its parameter asks for it."""
+    readers: Mapping[str, Callable[[object], object]] = {
+        "Value": _tensor,
+        "Values": _tensors,
+        "Expression": partial(_size, trace),
+        "Shape": _each(partial(_size, trace)),
+        "int": _integer,
+        "Axes": _each(_integer),
+        "bool": _flag,
+        "DType": _dtype,
+    }
+    return readers[annotation](argument)

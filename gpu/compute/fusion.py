@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from gpu.compute.kernels import Elementwise, Kernel, Rows, kernel_for
 from gpu.compute.sizes import elements
+from gpu.compute.terms import Digit, reachable
 from gpu.compute.trace import Catalogue, Task
 from gpu.compute.values import Reduction
 
@@ -21,7 +22,19 @@ def fuse(tasks: Iterable[Task], catalogue: Catalogue) -> list[Kernel]:
             ):
                 added = schedule.add(half)
                 assert added
-    return schedule.kernels
+    return [_with_fewer_divisions(kernel) for kernel in schedule.kernels]
+
+
+def _with_fewer_divisions(kernel: Kernel) -> Kernel:
+    """Where the length of a row is not declared, a thread finds its row once for all its run."""
+    shape = kernel.tasks[0].target.shape
+    if not isinstance(kernel, Elementwise) or len(shape) < 2 or shape[-1].constant is not None:
+        return kernel
+    roots = [part for store in kernel.stores.values() for part in (store.term, store.address)]
+    if not any(isinstance(term, Digit) for term in reachable(roots)):
+        return kernel
+    by_rows = Elementwise(shape, by_rows=True)
+    return by_rows if all(map(by_rows.take, kernel.tasks)) else kernel
 
 
 class _Schedule:

@@ -5,52 +5,66 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu.pipeline.expressions import ONE, Expression, cdiv, clog2, integer, maximum, minimum
-from gpu.pipeline.model import Shape
+from gpu.compute.sizes import at_most, power_of_two
+from gpu.driver.interface import DeviceInfo
+from gpu.pipeline.expressions import ONE, Expression, Operand, cdiv, integer, maximum, minimum
 
 BLOCK = 256
 WARP = 32
-TILE = 64
+ONE_BLOCK = 8192
+"""Up to this many elements, a step in one block takes less time than a launch does."""
 MAX_SPLIT_BLOCKS = 1024
-"""Enough to fill any GPU. Rows are split only to come up to this."""
+"""Enough to fill any GPU. Work is split only to come up to this."""
 
 _BUSY_THREADS = 1 << 17
 _LANE_ELEMENTS = 8
 _SPLIT_LANE_ELEMENTS = 16
+_SHORT_BLOCK = 1 << 17
 
 
-class RowLaunch(NamedTuple):
+class Grid(NamedTuple):
     groups: Expression
     """How many blocks cover the rows."""
-    splits: Expression
+    splits: Expression = ONE
     """How many blocks share each row."""
-    block: Shape
-    split_groups: Expression
-    """`groups` if rows are split at this shape, else 0."""
-    partials: Expression
-    """How many totals the blocks of split rows hand over."""
+
+    @property
+    def split_groups(self) -> Expression:
+        """`groups` if rows are split at this shape, else 0."""
+        return self.groups * minimum(self.splits - 1, 1)
 
 
-def _power_of_two(at_least: Expression) -> Expression:
-    return ONE << clog2(at_least)
+def split_grid(groups: Expression, worthwhile: Expression, most: int = MAX_SPLIT_BLOCKS) -> Grid:
+    """Shares each row among up to `worthwhile` blocks, while there are fewer than `most` in all."""
+    if worthwhile.constant in (0, 1):
+        return Grid(groups)
+    return Grid(groups, maximum(minimum(worthwhile, integer(most) // maximum(groups, 1)), 1))
 
 
 @lru_cache(maxsize=1024)
-def row_launch(rows: Expression, columns: Expression, strided: bool, split: bool) -> RowLaunch:
-    """Whatever is adjacent in memory goes along the block's x, so that loads coalesce."""
+def row_launch(
+    rows: Expression, columns: Expression, run: int, strided: bool, split: bool
+) -> tuple[Expression, Grid]:
+    """The lanes of a row, and the grid. A thread takes `run` neighbours in memory at once."""
+    each = _LANE_ELEMENTS
     if strided:
-        most = integer(BLOCK) // minimum(_power_of_two(rows), WARP)
+        rows = cdiv(rows, run)
+        most = integer(BLOCK) // minimum(power_of_two(rows), WARP)
     else:  # With rows enough to fill the GPU, a warp for each saves the barriers.
-        wanted = _power_of_two(cdiv(_BUSY_THREADS, maximum(rows, 1)))
-        most = minimum(maximum(wanted, WARP), BLOCK)
-        split = split and (columns.constant is None or columns.constant > BLOCK * _LANE_ELEMENTS)
-    lanes = minimum(_power_of_two(cdiv(columns, _LANE_ELEMENTS)), most)
-    abreast = integer(BLOCK) // lanes
-    groups = cdiv(rows, abreast)
-    splits = ONE
-    worthwhile = columns // (lanes * _SPLIT_LANE_ELEMENTS)
-    if split and worthwhile.constant not in (0, 1):
-        splits = maximum(minimum(worthwhile, integer(MAX_SPLIT_BLOCKS) // maximum(groups, 1)), 1)
-    block = (abreast, lanes) if strided else (lanes, abreast)
-    is_split = minimum(splits - 1, 1)
-    return RowLaunch(groups, splits, block, groups * is_split, rows * splits * is_split)
+        wanted = power_of_two(cdiv(_BUSY_THREADS, maximum(rows, 1)))
+        most, each = minimum(maximum(wanted, WARP), BLOCK), max(each, 2 * run)
+        split = split and (columns.constant is None or columns.constant > BLOCK * each)
+    lanes = power_of_two(cdiv(columns, each))
+    if strided or lanes.constant is None or lanes.constant > WARP:
+        lanes = minimum(lanes, most)
+    groups = cdiv(rows, integer(BLOCK) // lanes)
+    worthwhile = columns // (lanes * max(_SPLIT_LANE_ELEMENTS, 2 * each)) if split else ONE
+    return lanes, split_grid(groups, worthwhile)
+
+
+def starts_next(blocks: Expression, elements: Operand, device: DeviceInfo) -> Expression:
+    """1 if a kernel should let the next one start early, given the elements that a block reads.
+
+    That pays only from a short kernel with at most one block a multiprocessor.
+    """
+    return at_most(blocks, device.multiprocessors) * at_most(elements, _SHORT_BLOCK)

@@ -1,4 +1,4 @@
-"""The four kinds of kernel, and which tasks each can take on.
+"""The kinds of kernel, and which tasks each can take on.
 
 A kernel is a pure function of memory as it was at the launch: it keeps one pending store for each
 tensor, and a later task that reads that element gets the stored term instead. A task fits if every
@@ -10,15 +10,18 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpu.compute.operations import held_as, is_half, spell_literal
+from gpu.compute.operations import held_as, is_half, rounded, spell_literal
 from gpu.compute.sizes import elements, is_unit
 from gpu.compute.terms import (
     AlarmNumber,
     Atom,
     Coordinates,
+    Element,
     Fold,
+    Given,
     Index,
     Memory,
+    Rounded,
     Term,
     Terms,
     combine,
@@ -31,6 +34,7 @@ from gpu.compute.values import (
     INT64,
     AlongAxes,
     Apply,
+    Attention,
     Collective,
     Count,
     Literal,
@@ -39,19 +43,21 @@ from gpu.compute.values import (
     Position,
     Reduction,
     Reshape,
+    RoundedCount,
     ScalarInput,
     Scan,
+    Total,
     Value,
     View,
 )
-from gpu.pipeline.expressions import Expression
+from gpu.pipeline.expressions import ONE, Expression
 from gpu.pipeline.model import Scalar, Shape
 
 _MAX_TERMS = 400
 _MAX_TASKS = 256
 _MAX_PASSES = 5
 """Each pass over a row works out again what the earlier ones did."""
-_SHORT_ROW = 8192
+SHORT_ROW = 8192
 _MANY_ROWS = 16
 
 
@@ -84,10 +90,15 @@ class Body:
                 return make(spell_literal(value.number, value.dtype), value.dtype, kind=Atom)
             case Count():
                 return make("{0}", INT64, value.exact, kind=Atom)
+            case RoundedCount():
+                return make("{0}", value.dtype, Rounded(value.integer), kind=Atom)
             case ScalarInput():
                 return make("{0}", value.dtype, Scalar(value.input), kind=Atom)
             case Position():
                 return make("{0}", INT64, at[0])
+            case Total():
+                total = make("total", INT64, kind=Given)
+                return make(rounded("{0}", value.dtype), value.dtype, total)
             case Apply():
                 operands = [self.broadcast(operand, at, value.shape) for operand in value.operands]
                 if value.template == "{0}":
@@ -101,7 +112,7 @@ class Body:
                 if pending and pending.address == address:
                     return pending.term
                 template = "float({0}[{1}])" if is_half(value.dtype) else "{0}[{1}]"
-                return make(template, value.dtype, Memory(value.tensor), address)
+                return make(template, value.dtype, Memory(value.tensor), address, kind=Element)
         return self.element(*self._source(value, at))
 
     def broadcast(self, value: Value, at: Coordinates, shape: Shape) -> Term:
@@ -146,6 +157,8 @@ class Kernel:
         self.tasks: list[Task] = []
         self.stores: dict[str, Store] = {}
         self.touched: dict[str, set[Index]] = {}
+        self.sources: list[Term] = []
+        """What it scans or multiplies, which no stored term leads to."""
 
     def take(self, task: Task) -> bool:
         """Adds the task if it fits. Otherwise changes nothing that matters."""
@@ -187,14 +200,17 @@ class Kernel:
 
 
 class Elementwise(Kernel):
-    """One thread for each element."""
+    """Elements that are each worked out alone, counted in one line, or else `by_rows`."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, by_rows: bool = False) -> None:
         super().__init__()
         self.size = elements(shape)
+        self.rows, self.columns = (elements(shape[:-1]), shape[-1]) if by_rows else (ONE, self.size)
 
     def place(self, task: Task, body: Body) -> Store | None:
-        return self._follow(task, body, (self.terms.variable("i", self.size),), (self.size,))
+        at = self.terms.variable("row", self.rows), self.terms.variable("i", self.columns)
+        first = 1 if self.rows == ONE else 0
+        return self._follow(task, body, at[first:], (self.rows, self.columns)[first:])
 
 
 def _split(value: AlongAxes) -> tuple[Shape, Shape]:
@@ -253,7 +269,7 @@ class Rows(AlongRows):
 
     def _fits_a_block(self) -> bool:
         """Whether the GPU stays busy with each row in one block, as a second pass needs."""
-        if self.columns.constant is not None and self.columns.constant <= _SHORT_ROW:
+        if self.columns.constant is not None and self.columns.constant <= SHORT_ROW:
             return True
         return not self.strided and (self.rows.constant or _MANY_ROWS) >= _MANY_ROWS
 
@@ -267,8 +283,6 @@ def passes_for(store: Store) -> int:
 class Scans(AlongRows):
     """One running total, with the elementwise work before and after it."""
 
-    source: Term
-
     def __init__(self, first: Scan) -> None:
         super().__init__(first)
         self.first = first
@@ -276,46 +290,81 @@ class Scans(AlongRows):
     def place(self, task: Task, body: Body) -> Store | None:
         if self.tasks:
             return self._follow(task, body, self.at, self.shape)
-        self.source = body.element(self.first.source, self.at)
-        return self._store(
-            task, body, self.at, self.terms.make("total", task.value.dtype, kind=Atom)
-        )
+        self.sources.append(body.element(self.first.source, self.at))
+        return self._store(task, body, self.at, body.element(Total(task.value.dtype, ()), ()))
+
+
+class Factor(NamedTuple):
+    """One side of a product."""
+
+    term: Term
+    side: str
+    """The variable that counts its rows or columns."""
+    size: Expression
+    along_k: bool
+    """Whether its memory runs along the sum."""
 
 
 class Tiles(Kernel):
-    """One matrix product, with the elementwise work before and after it."""
+    """A batch of matrices made in tiles, with the elementwise work before and after."""
 
-    left: Term
-    right: Term
-    transposed: tuple[bool, bool]
-
-    def __init__(self, first: MatrixProduct) -> None:
+    def __init__(self, shape: Shape, depth: Expression) -> None:
         super().__init__()
-        self.first = first
-        *batch, self.height, self.width = first.shape
-        self.batches: Expression = elements(tuple(batch))
-        self.depth = first.left.shape[-1]
+        self.shape, self.depth = shape, depth
+        *batch, self.height, self.width = shape
+        self.batches = elements(tuple(batch))
         variable = self.terms.variable
-        self.at = (
-            *self.terms.unravel(variable("tile.batch", self.batches), tuple(batch)),
-            variable("row", self.height),
-            variable("col", self.width),
-        )
+        self.batch = self.terms.unravel(variable("tile.batch", self.batches), tuple(batch))
+        self.row, self.column = variable("row", self.height), variable("col", self.width)
+        self.k = variable("k", depth)
 
     def place(self, task: Task, body: Body) -> Store | None:
-        product = self.first
+        at = *self.batch, self.row, self.column
         if self.tasks:
-            return self._follow(task, body, self.at, product.shape)
-        *batch, row, column = self.at
-        k, sizes = self.terms.variable("k", self.depth), product.shape[:-2]
-        left, right = Body(self), Body(self)
-        self.left = left.broadcast(product.left, (*batch, row, k), sizes + product.left.shape[-2:])
-        self.right = right.broadcast(
-            product.right, (*batch, k, column), sizes + product.right.shape[-2:]
-        )
-        self.transposed = left.runs_along("row", across="k"), right.runs_along("k", across="col")
-        body.reads += left.reads + right.reads
-        return self._store(task, body, self.at, self.terms.make("total", product.dtype, kind=Atom))
+            return self._follow(task, body, at, self.shape)
+        self._read_operands(body)
+        return self._store(task, body, at, body.element(Total(task.value.dtype, ()), ()))
+
+    def _read_operands(self, body: Body) -> None:
+        raise NotImplementedError
+
+    def _read(self, body: Body, matrix: Value, *at: Index) -> Term:
+        return body.broadcast(matrix, (*self.batch, *at), self.shape[:-2] + matrix.shape[-2:])
+
+
+class Product(Tiles):
+    left: Factor
+    right: Factor
+
+    def __init__(self, first: MatrixProduct) -> None:
+        super().__init__(first.shape, first.left.shape[-1])
+        self.first = first
+
+    def _read_operands(self, body: Body) -> None:
+        def factor(matrix: Value, side: str, size: Expression, *at: Index) -> Factor:
+            own = Body(self)
+            term = self._read(own, matrix, *at)
+            body.reads += own.reads
+            self.sources.append(term)
+            return Factor(term, side, size, not own.runs_along(side, across="k"))
+
+        self.left = factor(self.first.left, "row", self.height, self.row, self.k)
+        self.right = factor(self.first.right, "col", self.width, self.k, self.column)
+
+
+class Attending(Tiles):
+    """Its sources are a query, a key, a score and a value."""
+
+    def __init__(self, first: Attention) -> None:
+        super().__init__(first.shape, first.queries.shape[-1])
+        self.first = first
+        self.length = first.values.shape[-2]
+
+    def _read_operands(self, body: Body) -> None:
+        key = self.terms.variable("key", self.length)
+        places = (self.row, self.k), (self.k, key), (self.row, key), (key, self.column)
+        for matrix, at in zip(self.first.children(), places, strict=True):
+            self.sources.append(self._read(body, matrix, *at))
 
 
 def kernel_for(task: Task) -> Kernel:
@@ -326,5 +375,7 @@ def kernel_for(task: Task) -> Kernel:
         case Scan():
             return Scans(task.value)
         case MatrixProduct():
-            return Tiles(task.value)
+            return Product(task.value)
+        case Attention():
+            return Attending(task.value)
     return Elementwise(task.target.shape)

@@ -7,21 +7,28 @@ from dataclasses import replace
 from itertools import groupby
 
 from gpu.compute import assignment
-from gpu.compute.emit import Function, Module, Writer
+from gpu.compute.attention import fuse_attention
+from gpu.compute.codegen.module import Module
+from gpu.compute.codegen.writer import Context
 from gpu.compute.fusion import fuse
-from gpu.compute.kernels import Kernel
+from gpu.compute.launches import Launches
+from gpu.compute.merging import task_for
+from gpu.compute.narrow import reduce_narrow_products
 from gpu.compute.scratch import Scratch
+from gpu.compute.stages import Kept, Nest, Node, Stage, bodies_of, live_stages
+from gpu.compute.sweeps import Sweeps
 from gpu.compute.syntax import Statement, blaming, statements_of
-from gpu.compute.trace import Catalogue, Trace
+from gpu.compute.trace import Catalogue, Task, Trace
 from gpu.driver.interface import DeviceInfo
+from gpu.pipeline.expressions import ONE, Expression, symbol
 from gpu.pipeline.model import (
+    ChoiceStep,
     ComputeStep,
+    CopyStep,
+    FillStep,
     IfStep,
-    KernelStep,
-    Origin,
     Parsed,
     RepeatStep,
-    Requirement,
     Step,
     WhileStep,
     references,
@@ -30,11 +37,12 @@ from gpu.pipeline.model import (
 from gpu.pipeline.problems import Problems, child, did_you_mean
 
 
-def lower(
-    parsed: Parsed, device: DeviceInfo | None = None, read_only: frozenset[str] = frozenset()
-) -> Parsed:
-    """Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name."""
-    return _Lowering(parsed).run()
+def lower(parsed: Parsed, device: DeviceInfo, read_only: frozenset[str]) -> Parsed:
+    """Replaces the `compute` steps. No other kind of step writes the constants in `read_only`.
+
+    Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name.
+    """
+    return _Lowering(parsed, device, read_only).run()
 
 
 def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
@@ -47,35 +55,44 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
 
 
 class _Lowering:
-    def __init__(self, parsed: Parsed) -> None:
+    def __init__(self, parsed: Parsed, device: DeviceInfo, read_only: frozenset[str]) -> None:
         self._parsed = parsed
-        scalars = {name: entry for name, entry in parsed.inputs.items() if entry.shape is None}
-        self._catalogue = Catalogue(dict(parsed.tensors), scalars, frozenset(parsed.dims))
-        self._naturals = self._catalogue.dims | {
-            name
-            for name, entry in scalars.items()
-            if entry.dtype.kind == "u" or (entry.minimum is not None and entry.minimum >= 0)
-        }
         self._statements = {
             step.pointer: statements_of(step)
             for step in walk(parsed.steps)
             if isinstance(step, ComputeStep)
         }
+        self._targets = {each.target for step in self._statements.values() for each in step}
+        scalars = {name: entry for name, entry in parsed.inputs.items() if entry.shape is None}
+        self._catalogue = Catalogue(
+            dict(parsed.tensors),
+            scalars,
+            frozenset(parsed.dims),
+            read_only - self._targets,
+            device,
+            parsed.tf32,
+        )
+        self._naturals = self._catalogue.dims | {
+            name
+            for name, entry in scalars.items()
+            if entry.dtype.kind == "u" or (entry.minimum is not None and entry.minimum >= 0)
+        }
         self._outliving: set[str] = set()
-        self._scratch = Scratch(self._catalogue)
-        self._module = Module()
 
     def run(self) -> Parsed:
         parsed, catalogue = self._parsed, self._catalogue
         self._find_outliving(parsed.steps)
-        steps = self._steps(parsed.steps, frozenset())
+        nodes = self._nodes(parsed.steps, frozenset())
         self._check_all_read()
+        scratch, module = Scratch(catalogue), Module()
+        launches = Launches(Context(catalogue, scratch, module), nodes, self._set_flags())
+        steps = scratch.assign(launches.steps)
         undeclared = {name: catalogue.tensors[name] for name in sorted(catalogue.undeclared)}
         return replace(
             parsed,
             steps=steps,
-            buffers={**parsed.buffers, **undeclared, **self._scratch.buffers},
-            generated=self._module.source(),
+            buffers={**parsed.buffers, **undeclared, **scratch.buffers},
+            generated=module.source(),
             alarms=tuple(alarm for _, alarm in catalogue.alarms.values()),
         )
 
@@ -92,10 +109,8 @@ class _Lowering:
                     assigned.add(statement.target)
                 continue
             self._outliving.update(reference.tensor for reference in references(item))
-            if isinstance(item, RepeatStep | WhileStep | IfStep):
-                self._find_outliving(item.steps)
-            if isinstance(item, IfStep):
-                self._find_outliving(item.otherwise)
+            for body in bodies_of(item):
+                self._find_outliving(body)
 
     def _check_all_read(self) -> None:
         """An undeclared target that nothing reads is most likely a misspelt one."""
@@ -111,68 +126,74 @@ class _Lowering:
                 problems.add(child(statement.step.pointer, "compute"), detail)
         problems.raise_if_any()
 
-    def _steps(self, steps: Sequence[Step], variables: frozenset[str]) -> tuple[Step, ...]:
-        lowered: list[Step] = []
+    def _set_flags(self) -> set[str]:
+        """The tensors that are known not to stay zero throughout."""
+        parsed = self._parsed
+        filled = (s.target.tensor for s in walk(parsed.steps) if isinstance(s, FillStep | CopyStep))
+        return {*self._targets, *filled, *parsed.inputs, *parsed.constants, *parsed.state}
+
+    def _nodes(self, steps: Sequence[Step], variables: frozenset[str]) -> list[Node]:
+        nodes: list[Node] = []
         for item in _runs(steps):
             match item:
                 case list():
-                    lowered += self._run(item, variables)
+                    nodes += self._rounds(item, None, variables)
                 case RepeatStep():
-                    inner = variables | {item.variable} if item.variable else variables
-                    lowered.append(replace(item, steps=self._steps(item.steps, inner)))
-                case WhileStep():
-                    lowered.append(replace(item, steps=self._steps(item.steps, variables)))
-                case IfStep():
-                    then, otherwise = (
-                        self._steps(s, variables) for s in (item.steps, item.otherwise)
-                    )
-                    lowered.append(replace(item, steps=then, otherwise=otherwise))
+                    match list(_runs(item.steps)):
+                        case [list() as run]:
+                            nodes += self._rounds(run, item, variables)
+                        case _:
+                            nodes.append(
+                                Nest(item, (self._nodes(item.steps, _inside(item, variables)),))
+                            )
+                case WhileStep() | IfStep():
+                    bodies = (self._nodes(body, variables) for body in bodies_of(item))
+                    nodes.append(Nest(item, tuple(bodies)))
                 case _:
-                    lowered.append(item)
-        return tuple(lowered)
+                    task = task_for(item, self._catalogue)
+                    nodes.append(Kept(item, task and self._stages([task], variables)[0]))
+        return nodes
 
-    def _run(self, run: list[ComputeStep], variables: frozenset[str]) -> list[KernelStep]:
-        trace = Trace(self._catalogue, variables, self._naturals)
+    def _rounds(
+        self, run: list[ComputeStep], loop: RepeatStep | None, outside: frozenset[str]
+    ) -> list[Node]:
+        """A run of steps, alone or as the whole body of `loop`."""
+        catalogue, variables = self._catalogue, _inside(loop, outside)
+        trace = Trace(catalogue, variables, self._naturals)
         tasks = assignment.run(trace, self._statements_in(run), self._outliving)
         with blaming(run[0], self._statements[run[0].pointer][0].text):
-            kernels = fuse(tasks, self._catalogue)
-        # Backwards, since a temporary is stored only if a later kernel loads it.
-        self._scratch.begin(kernels, variables)
-        functions = [self._write(kernel) for kernel in reversed(kernels)][::-1]
-        steps: list[KernelStep] = []
-        requires: list[Requirement] = []
-        for kernel, function in zip(kernels, functions, strict=True):
-            requires += [each for task in kernel.tasks for each in task.requires]
-            if function is None:
-                continue
-            name, step = self._module.add(function), kernel.tasks[-1].statements[-1].step
-            for launch in function.launches:
-                steps.append(
-                    KernelStep(
-                        pointer=step.pointer,
-                        label=step.label,
-                        kernel=name,
-                        args=launch.args,
-                        grid=launch.grid,
-                        block=launch.block,
-                        origin=Origin.GENERATED,
-                        overwrites=function.overwrites,
-                        requires=tuple(requires),
-                    )
-                )
-                requires = []
-        if steps and requires:
-            steps[-1] = replace(steps[-1], requires=(*steps[-1].requires, *requires))
-        return steps
+            tasks = list(reduce_narrow_products(fuse_attention(tasks, catalogue), catalogue))
+            sweeps = Sweeps(tasks, loop.count if loop else ONE, variables, catalogue)
+            before, after = (
+                self._stages(each, outside, sweeps.shadows)
+                for each in (sweeps.before(), sweeps.after_odd_rounds())
+            )
+            even = self._stages(sweeps.round(odd=False), variables, sweeps.shadows)
+            if loop is None:
+                return [*before, *even, *after]
+            if not sweeps.alternating:
+                return [*before, Nest(loop, (even,))]
+            odd = self._stages(sweeps.round(odd=True), variables, sweeps.shadows)
+        variable = loop.variable or f"$round{loop.pointer}"
+        body = _by_parity(loop, symbol(variable), even, odd)
+        rounds = Nest(replace(loop, variable=variable), (body,))
+        return [*before, rounds, *_by_parity(loop, loop.count, [], after)]
 
-    def _write(self, kernel: Kernel) -> Function | None:
-        """None if nothing that the kernel stores is needed."""
-        scratch = self._scratch
-        stores = {name: store for name, store in kernel.stores.items() if scratch.is_needed(name)}
-        if not stores:
-            return None
-        last = kernel.tasks[-1].statements[-1]
-        with blaming(last.step, last.text):
-            function = Writer(stores, self._catalogue, scratch).write(kernel)
-        scratch.release(kernel)
-        return function
+    def _stages(
+        self, tasks: Sequence[Task], variables: frozenset[str], needed: frozenset[str] = frozenset()
+    ) -> list[Stage]:
+        return live_stages(fuse(tasks, self._catalogue), variables, needed)
+
+
+def _inside(loop: RepeatStep | None, variables: frozenset[str]) -> frozenset[str]:
+    return variables | {loop.variable} if loop and loop.variable else variables
+
+
+def _by_parity(
+    like: Step, number: Expression, even: Sequence[Node], odd: Sequence[Node]
+) -> Sequence[Node]:
+    parity = number % 2
+    if parity.constant is not None:
+        return odd if parity.constant else even
+    choice = ChoiceStep(pointer=like.pointer, label=like.label, selector=parity, options=())
+    return [Nest(choice, (even, odd))]

@@ -1,23 +1,34 @@
-"""Gives memory to the temporaries that cross from one kernel to another, and takes it back."""
+"""Gives memory to the temporaries that cross from one kernel to another."""
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpu.compute.geometry import MAX_SPLIT_BLOCKS, WARP, RowLaunch
-from gpu.compute.kernels import AlongRows, Kernel
+from gpu.compute.geometry import MAX_SPLIT_BLOCKS, Grid
 from gpu.compute.sizes import elements
+from gpu.compute.stages import bodies_of, with_bodies
+from gpu.compute.sweeps import SHADOW
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Catalogue
 from gpu.compute.values import UINT32, UINT64, is_hidden
-from gpu.pipeline.expressions import integer, names_in
-from gpu.pipeline.model import STATUS, Reference, Tensor
+from gpu.pipeline.expressions import Expression, integer, names_in
+from gpu.pipeline.model import (
+    KernelStep,
+    ProductStep,
+    Reference,
+    Step,
+    Tensor,
+    references,
+    walk,
+)
+from gpu.pipeline.types import DType
 
 _SPARE = 4
-"""Memory is reused only past this many idle buffers of a size, since reuse orders its two users."""
-_TICKETS = "$tickets"
+"""Reuse orders a buffer's two users. Where they could run side by side, so many may lie idle."""
 
 
 class Workspace(NamedTuple):
@@ -27,65 +38,116 @@ class Workspace(NamedTuple):
     tickets: str
 
 
-class Scratch:
-    """Sees each run's kernels from last to first: a temporary is placed at its last reader."""
+@dataclass
+class _Buffer:
+    name: str
+    scale: int
+    users: int = 0
+    """A bit for each step that has used it."""
 
+
+class Scratch:
     def __init__(self, catalogue: Catalogue) -> None:
         self.buffers: dict[str, Tensor] = {}
         self._catalogue = catalogue
-        self._variables = frozenset[str]()
-        self._placed: dict[str, str] = {}
-        self._born: dict[Kernel, list[str]] = defaultdict(list)
-        self._idle: dict[Tensor, deque[str]] = defaultdict(deque)
+        self._sizes: dict[str, Expression] = {}
+        """The elements of each temporary that may share its memory."""
 
-    def begin(self, kernels: Sequence[Kernel], variables: frozenset[str]) -> None:
-        self._variables = variables
-        writers = {tensor: kernel for kernel in reversed(kernels) for tensor in kernel.stores}
-        for tensor, first in writers.items():
-            self._born[first].append(tensor)
+    def reserve(self, tensor: str, variables: Set[str]) -> None:
+        """Notes that a tensor needs memory, in every round of the enclosing `repeat` steps."""
+        if tensor.startswith(SHADOW):  # It is live from one round to the next.
+            self.buffers[tensor] = self._catalogue.tensors[tensor]
+        elif is_hidden(tensor) and tensor not in self._sizes:
+            shape = self._catalogue.ceiling(self._catalogue.tensors[tensor].shape)
+            if varying := names_in(shape) & variables:
+                raise LoweringError(
+                    f"a temporary needs memory here, but its size has no bound as '{min(varying)}' "
+                    "grows; slice a value of the full size instead"
+                )
+            self._sizes[tensor] = elements(shape)
 
-    def is_needed(self, tensor: str) -> bool:
-        return not is_hidden(tensor) or tensor in self._placed
+    def use_only_if(self, tensor: str, condition: Expression) -> None:
+        self._sizes[tensor] *= condition
 
-    def needs_no_zeros(self, buffer: str) -> bool:
-        return buffer in self.buffers and not buffer.startswith(_TICKETS)
-
-    def place(self, reference: Reference) -> Reference:
-        """The buffer that stands for a tensor."""
-        tensor = reference.tensor
-        if not is_hidden(tensor) or tensor == STATUS or tensor.startswith(_TICKETS):
-            return reference
-        if tensor not in self._placed:
-            wanted = self._capacity(self._catalogue.tensors[tensor])
-            idle = self._idle[wanted]
-            buffer = idle.popleft() if len(idle) > _SPARE else f"$temporary{len(self.buffers)}"
-            self._placed[tensor] = buffer
-            self.buffers[buffer] = wanted
-        return Reference(self._placed[tensor])
-
-    def release(self, kernel: Kernel) -> None:
-        """Frees, for earlier kernels, what this one is the first to write."""
-        for tensor in self._born.pop(kernel, ()):
-            if buffer := self._placed.pop(tensor, None):
-                self._idle[self.buffers[buffer]].append(buffer)
-
-    def workspace(self, kernel: AlongRows, launch: RowLaunch, folds: int) -> Workspace:
-        """It is empty for a shape that is not split. An accumulator takes up to two words."""
-        slots, groups = launch.partials, launch.split_groups
-        if slots.names & self._variables:
-            slots, groups = integer(MAX_SPLIT_BLOCKS * WARP), integer(MAX_SPLIT_BLOCKS)
-        partials = self._catalogue.temporary(UINT64, (slots * 2 * folds,)).tensor
-        self._born[kernel].append(partials)
-        tickets = f"{_TICKETS}{len(self.buffers)}"
+    def workspace(self, grid: Grid, words: Expression, most: int, variables: Set[str]) -> Workspace:
+        """`words` for each block, which are never more than `most`; nothing if none is split."""
+        groups, size = grid.split_groups, grid.split_groups * grid.splits * words
+        if size.names & variables:
+            groups, size = integer(MAX_SPLIT_BLOCKS), integer(MAX_SPLIT_BLOCKS * most)
+        partials = self._catalogue.temporary(UINT64, (size,)).tensor
+        self._sizes[partials] = size
+        tickets = f"$tickets{len(self.buffers)}"
         self.buffers[tickets] = Tensor(UINT32, (groups,))
         return Workspace(partials, tickets)
 
-    def _capacity(self, tensor: Tensor) -> Tensor:
-        """Flat, and large enough for every round of the enclosing `repeat` steps."""
-        shape = tuple(self._catalogue.ceilings.get(size, size) for size in tensor.shape)
-        if varying := names_in(shape) & self._variables:
-            raise LoweringError(
-                f"a temporary needs memory here, but its size has no bound as '{min(varying)}' "
-                "grows; slice a value of the full size instead"
+    def assign(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """The steps, with a buffer for each temporary: if possible, one that is idle by then."""
+        uses = [[each.tensor for each in references(step)] for step in walk(steps)]
+        last = {tensor: place for place, tensors in enumerate(uses) for tensor in tensors}
+        idle: dict[tuple[DType, Expression], list[_Buffer]] = defaultdict(list)
+        placed: dict[str, _Buffer] = {}
+        # For each temporary, the steps so far that used it or led to one that did.
+        history: dict[str, int] = defaultdict(int)
+        for place, tensors in enumerate(uses):
+            before = 1 << place
+            for tensor in tensors:
+                before |= history[tensor]
+            for tensor in set(tensors) - self._catalogue.constants:
+                history[tensor] = before
+            own = [tensor for tensor in dict.fromkeys(tensors) if tensor in self._sizes]
+            for tensor in own:
+                if tensor not in placed:
+                    placed[tensor] = self._take(tensor, idle[self._kind(tensor)], before)
+                placed[tensor].users |= 1 << place
+            for tensor in own:
+                if last[tensor] == place:
+                    idle[self._kind(tensor)].append(placed[tensor])
+        return _renamed(steps, {tensor: buffer.name for tensor, buffer in placed.items()})
+
+    def _kind(self, tensor: str) -> tuple[DType, Expression]:
+        """Equal for temporaries whose sizes differ only by a fixed factor."""
+        size = self._sizes[tensor]
+        return self._catalogue.tensors[tensor].dtype, size // _scale(size)
+
+    def _take(self, tensor: str, idle: list[_Buffer], before: int) -> _Buffer:
+        scale = _scale(self._sizes[tensor])
+        fitting = [buffer for buffer in idle if not buffer.users & ~before]
+        if fitting := fitting or idle[:-_SPARE]:
+            buffer = min(fitting, key=lambda b: (b.scale < scale, abs(b.scale - scale)))
+            idle.remove(buffer)
+        else:
+            buffer = _Buffer(f"$temporary{len(self.buffers)}", scale)
+        buffer.scale, buffer.users = max(buffer.scale, scale), 0
+        dtype, unit = self._kind(tensor)
+        self.buffers[buffer.name] = Tensor(dtype, (unit * buffer.scale,))
+        return buffer
+
+
+def _scale(size: Expression) -> int:
+    return math.gcd(*(coefficient for _, coefficient in size.terms)) or 1
+
+
+def _renamed(steps: Iterable[Step], buffers: dict[str, str]) -> tuple[Step, ...]:
+    """A temporary is always written before it is read, so its buffer needs no zeros."""
+
+    def rename(step: Step) -> Step:
+        if bodies := bodies_of(step):
+            return with_bodies(step, (_renamed(body, buffers) for body in bodies))
+        used = {buffers[each.tensor] for each in references(step) if each.tensor in buffers}
+        if not used:
+            return step
+        assert isinstance(step, KernelStep | ProductStep)
+        step = replace(step, overwrites=step.overwrites.difference(buffers) | used)
+        if isinstance(step, ProductStep):
+            target, left, right = (
+                matrix._replace(tensor=buffers.get(matrix.tensor, matrix.tensor))
+                for matrix in (step.target, step.left, step.right)
             )
-        return Tensor(tensor.dtype, (elements(shape),))
+            return replace(step, target=target, left=left, right=right)
+        args = (
+            Reference(buffers.get(arg.tensor, arg.tensor)) if isinstance(arg, Reference) else arg
+            for arg in step.args
+        )
+        return replace(step, args=tuple(args))
+
+    return tuple(map(rename, steps))

@@ -11,8 +11,11 @@ from gpu.pipeline.expressions import (
     Expression,
     ExpressionError,
     Factor,
+    Operand,
     Operation,
+    clog2,
     maximum,
+    minimum,
     product,
 )
 from gpu.pipeline.model import Shape
@@ -29,6 +32,35 @@ def strides(shape: Shape) -> Shape:
 @lru_cache(maxsize=4096)
 def elements(shape: Shape) -> Expression:
     return product(shape)
+
+
+def at_most(value: Operand, limit: Operand) -> Expression:
+    """1 if `value <= limit`, else 0."""
+    return minimum(maximum(ONE + limit - value, 0), 1)
+
+
+def power_of_two(at_least: Operand) -> Expression:
+    return ONE << clog2(at_least)
+
+
+def is_multiple(value: Expression, unit: int) -> bool:
+    """True only if it can be seen whatever the names stand for."""
+    return all(coefficient % unit == 0 for _, coefficient in value.terms)
+
+
+def may_be_huge(value: Expression) -> bool:
+    """Whether it could pass 64 bits at the sizes that tensors have."""
+
+    def grows(factor: Factor) -> bool:
+        if isinstance(factor, str):
+            return False
+        return factor.name in ("**", "<<", "*") or any(map(may_be_huge, factor.operands))
+
+    return any(
+        len(factors) > 2 or abs(coefficient) >> 16 or any(map(grows, factors))
+        for factors, coefficient in value.terms
+        if factors
+    ) or any(abs(coefficient) >> 62 for _, coefficient in value.terms)
 
 
 def check_simple(size: Expression, room: int = MAX_NESTING) -> None:

@@ -6,7 +6,7 @@ they compare equal. Fusion rests on that.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple, TypeAlias
@@ -33,7 +33,13 @@ class AlarmNumber(NamedTuple):
     number: int
 
 
-Operand: TypeAlias = "Term | Index | Expression | Scalar | Memory | AlarmNumber"
+class Rounded(NamedTuple):
+    """An integer that the host passes as a double."""
+
+    integer: Expression
+
+
+Operand: TypeAlias = "Term | Index | Expression | Rounded | Scalar | Memory | AlarmNumber"
 Coordinates: TypeAlias = tuple[Index, ...]
 
 
@@ -58,6 +64,28 @@ class Atom(Term):
     """So short that it needs no variable: a literal, an argument, or a thread's position."""
 
 
+class Variable(Atom):
+    """A thread's position. Its template is its name."""
+
+
+class Given(Atom):
+    """The total that a scan or a product hands to the work after it."""
+
+
+class Element(Term):
+    """A load: its operands are a `Memory` and an `Index`."""
+
+    @property
+    def tensor(self) -> str:
+        assert isinstance(self.operands[0], Memory)
+        return self.operands[0].tensor
+
+    @property
+    def address(self) -> Index:
+        assert isinstance(self.operands[1], Index)
+        return self.operands[1]
+
+
 class Digit(Term):
     """`flat / stride % size`: one coordinate of a flat index. The first needs no size."""
 
@@ -76,16 +104,27 @@ def terms_in(operands: Iterable[Operand]) -> list[Term]:
     return found
 
 
-def reachable(roots: Iterable[Operand], *, through_folds: bool) -> list[Term]:
-    """The terms that `roots` need, each after those that it uses."""
+def reachable(
+    roots: Iterable[Operand], *, through_folds: bool = True, known: Container[Term] = ()
+) -> list[Term]:
+    """The terms that `roots` need, each after those that it uses. `known` ones need nothing."""
     seen: set[Term] = set()
     pending = terms_in(roots)
     while pending:
         term = pending.pop()
         if term not in seen:
             seen.add(term)
-            pending += term.uses() if through_folds or not isinstance(term, Fold) else []
+            if term not in known and (through_folds or not isinstance(term, Fold)):
+                pending += term.uses()
     return sorted(seen, key=lambda term: term.number)
+
+
+def loads_in(roots: Iterable[Operand]) -> list[Element]:
+    return [term for term in reachable(roots) if isinstance(term, Element)]
+
+
+def raises_alarms(roots: Iterable[Operand]) -> bool:
+    return any(isinstance(o, AlarmNumber) for term in reachable(roots) for o in term.operands)
 
 
 def combine(scaled: Iterable[tuple[Index, Expression]], offset: Expression = ZERO) -> Index:
@@ -134,7 +173,7 @@ class Terms:
         """A thread's position along something of that size."""
         if size == ONE:
             return Index()
-        term = self.make(name, INT64, kind=Atom)
+        term = self.make(name, INT64, kind=Variable)
         term.variables = frozenset([name])
         return index_of(term)
 
@@ -196,6 +235,13 @@ def _first_group(shape: Shape, into: Shape) -> tuple[int, int]:
         if new < len(into):
             return old, new
     return len(shape), len(into)
+
+
+def strides_of(address: Index) -> dict[str, Expression] | None:
+    """How far each variable moves an address, if it depends on nothing else."""
+    if not all(isinstance(term, Variable) for term, _ in address.parts):
+        return None
+    return {term.template: scale for term, scale in address.parts}
 
 
 def unit_variables(address: Index) -> frozenset[str]:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpu.compute.syntax import LoweringError, Statement
-from gpu.compute.values import Load, Value, is_hidden
+from gpu.compute.values import Apply, Load, Value, is_hidden
+from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code
-from gpu.pipeline.expressions import Expression
+from gpu.pipeline.expressions import Expression, integer
 from gpu.pipeline.model import Input, Requirement, Shape, Tensor
 from gpu.pipeline.plan import Alarm
-from gpu.pipeline.types import DType
+from gpu.pipeline.types import INTEGER_RANGES, DType
 
 MAX_WEIGHT = 64
 """A heavier value is stored. That bounds recursion and repeated work; and a store that is only
@@ -29,6 +30,15 @@ class Task(NamedTuple):
     requires: tuple[Requirement, ...] = ()
 
 
+class KeptAxis(NamedTuple):
+    """One that `squeeze` kept, and that NumPy would drop in a request where its size is 1."""
+
+    size: Expression
+    leads: bool
+    what: str
+    blame: str
+
+
 @dataclass
 class Catalogue:
     """What the whole pipeline knows by name. It grows as steps are lowered."""
@@ -36,16 +46,34 @@ class Catalogue:
     tensors: dict[str, Tensor]
     scalars: dict[str, Input]
     dims: frozenset[str]
+    constants: frozenset[str]
+    """The tensors that no step writes, which a kernel may read before it waits for its inputs."""
+    device: DeviceInfo
+    tf32: bool
     alarms: dict[tuple[str, str], tuple[int, Alarm]] = field(default_factory=dict)
     undeclared: set[str] = field(default_factory=set)
     """The targets that became buffers, because they outlive their run of steps."""
     ceilings: dict[Expression, Expression] = field(default_factory=dict)
     """For the size of a slice, the size of the axis that it came from."""
+    kept_axes: dict[Value | str, tuple[KeptAxis, ...]] = field(default_factory=dict)
+    """Those of a value, or of the buffer of that name."""
 
     def temporary(self, dtype: DType, shape: Shape) -> Load:
         name = f"${len(self.tensors)}"
         self.tensors[name] = Tensor(dtype, shape)
         return Load(dtype, shape, name)
+
+    def ceiling(self, shape: Shape) -> Shape:
+        """A shape that is large enough for every round of the enclosing loops, if one is known."""
+        return tuple(self.ceilings.get(size, size) for size in shape)
+
+    def pass_on_kept_axes(self, source: Value | str, target: Value | str) -> None:
+        if source in self.kept_axes:
+            self.kept_axes[target] = self.kept_axes[source]
+
+    def alarm_number(self, alarm: Alarm) -> int:
+        key = alarm.step, alarm.detail + alarm.members.get("field", "")
+        return self.alarms.setdefault(key, (len(self.alarms) + 1, alarm))[0]
 
 
 class Trace:
@@ -95,20 +123,34 @@ class Trace:
             step = self.statement.step.label
             self._requires[Requirement(value, low, high, blame, what, step)] = None
 
+    def exact(self, value: Value) -> Expression:
+        """An integer that the host knows. Scalars would wrap around in NumPy, so they must not."""
+        assert value.exact is not None
+        if isinstance(value, Apply) and not value.weak:
+            low, high = map(integer, INTEGER_RANGES[value.dtype])
+            self.require(value.exact, low, high, f"{value.exact}, as {value.dtype.name},")
+        pending = list(value.children())
+        while pending:
+            if (child := pending.pop()).exact is not None:
+                self.exact(child)
+            else:
+                pending += child.children()
+        return value.exact
+
     def alarm(self, culprit: Value, expected: str, got: str) -> int:
         """The number of an InvalidParameter that a kernel raises about `culprit`'s elements."""
         blame, step = culprit.name or self.statement.target, self.statement.step.label
         detail = f"`{self.statement.text}` needs {expected}, but got {got}"
         members = {"field": blame, "expected": expected, "got": got}
-        alarms = self.catalogue.alarms
-        alarm = Alarm(Code.InvalidParameter.name, step, detail, members)
-        return alarms.setdefault((step, detail + blame), (len(alarms) + 1, alarm))[0]
+        return self.catalogue.alarm_number(Alarm(Code.InvalidParameter.name, step, detail, members))
 
     def spill(self, value: Value) -> Value:
         """The same value, read from a new temporary."""
         target = self.catalogue.temporary(value.dtype, value.shape)
         self.store(target.tensor, target, value)
-        return replace(target, weak=value.weak, exact=value.exact)
+        stored = replace(target, weak=value.weak, is_truth=value.is_truth, exact=value.exact)
+        self.catalogue.pass_on_kept_axes(value, stored)
+        return stored
 
     def lighten(self, value: Value) -> Value:
         return self.spill(value) if value.weight > MAX_WEIGHT else value

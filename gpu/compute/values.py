@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 from gpu.compute.sizes import check_simple
 from gpu.compute.syntax import LoweringError
@@ -14,6 +16,8 @@ from gpu.pipeline.types import DTYPES, DType
 BOOL, INT64, UINT32, UINT64 = (DTYPES[name] for name in ("bool", "int64", "uint32", "uint64"))
 FLOAT16, FLOAT32, FLOAT64 = (DTYPES[f"float{bits}"] for bits in (16, 32, 64))
 MAX_RANK = 16
+_MAX_32_BIT_SIZE = 1 << 30
+"""Half of what fits, since a block's last threads count on past the end."""
 
 
 @dataclass(eq=False)
@@ -22,11 +26,15 @@ class Value:
     shape: Shape
     weak: bool = field(default=False, kw_only=True)
     """Like a Python number, it takes the type of the tensor that it meets."""
+    is_truth: bool = field(default=False, kw_only=True)
+    """Whether it is Python's own True or False, which counts as an integer beside plain numbers."""
     exact: Expression | None = field(default=None, kw_only=True)
     """What it equals, if it is an integer that the host can work out."""
     weight: int = field(init=False)
     """Its number of nodes as a tree, which bounds the code for one element."""
     reads: frozenset[str] = field(init=False)
+    fits_32_bits: bool = field(init=False)
+    """Whether its indexes, and those of all that it is made from, do in every request."""
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_RANK:
@@ -36,6 +44,8 @@ class Value:
         children = self.children()
         self.weight = 1 + sum(child.weight for child in children)
         self.reads = frozenset[str]().union(*(child.reads for child in children))
+        most = math.prod(size.constant or math.inf for size in self.shape)
+        self.fits_32_bits = most <= _MAX_32_BIT_SIZE and all(c.fits_32_bits for c in children)
 
     def children(self) -> tuple[Value, ...]:
         return ()
@@ -74,6 +84,13 @@ class Count(Value):
 
 
 @dataclass(eq=False)
+class RoundedCount(Value):
+    """Such an expression as a float64. The host rounds it, since it may not fit 64 bits."""
+
+    integer: Expression
+
+
+@dataclass(eq=False)
 class ScalarInput(Value):
     input: str
 
@@ -104,6 +121,8 @@ class Apply(Value):
     operands: tuple[Value, ...]
     alarm: int | None = None
     """The alarm that the template may raise. It gets that as a last operand."""
+    operation: str = ""
+    """Its name in `OPERATIONS`, or `cast`, for those who look for a pattern."""
 
     def children(self) -> tuple[Value, ...]:
         return self.operands
@@ -181,6 +200,58 @@ class MatrixProduct(Collective):
         return self.left, self.right
 
 
+@dataclass(eq=False)
+class Total(Value):
+    """The sum that a kernel has just made for this element, which is in no tensor."""
+
+
+@dataclass(eq=False)
+class Attention(Collective):
+    """`softmax(scores) @ values`, where `scores` is made of the `Total` of `queries @ keys`."""
+
+    queries: Value
+    keys: Value
+    scores: Value
+    values: Value
+
+    def children(self) -> tuple[Value, ...]:
+        return self.queries, self.keys, self.scores, self.values
+
+
+def _parts(value: Value) -> dict[str, Any]:
+    return {each.name: getattr(value, each.name) for each in fields(value) if each.init}
+
+
+def substitute(value: Value, replacement: Callable[[Load], Value]) -> Value:
+    """The value, with each tensor that it reads replaced."""
+
+    def visit(part: Any) -> Any:
+        match part:
+            case Load():
+                return replacement(part)
+            case Value() if part.reads:
+                return replace(part, **{name: visit(each) for name, each in _parts(part).items()})
+            case Pick():
+                return part._replace(ids=visit(part.ids))
+            case tuple():
+                return tuple(map(visit, part))
+        return part
+
+    result: Value = visit(value)
+    return result
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two values, or parts of them, are written the same way."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, Value):
+        return alike(tuple(_parts(a).values()), tuple(_parts(b).values()))
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(alike, a, b))
+    return bool(a == b)
+
+
 def is_hidden(tensor: str) -> bool:
     return tensor.startswith("$")
 
@@ -195,7 +266,7 @@ def count(expression: Expression) -> Value:
 def number(value: bool | int | float) -> Value:
     """A Python number."""
     if isinstance(value, bool):
-        return Literal(BOOL, (), value)
+        return Literal(BOOL, (), value, is_truth=True)
     if isinstance(value, int):
         return count(integer(value))
     return Literal(FLOAT64, (), value, weak=True)

@@ -49,6 +49,11 @@ def permuted(value: Value, axes: Sequence[int]) -> Value:
     return View(value.dtype, tuple(value.shape[axis] for axis in axes), value, picks)
 
 
+def mirrored(value: Value) -> Value:
+    """With its last two axes swapped."""
+    return permuted(value, [*range(value.rank - 2), value.rank - 1, value.rank - 2])
+
+
 def stretched(trace: Trace, value: Value, shape: Shape) -> Value:
     """Broadcasts to `shape`. As in an assignment, axes of size 1 in front may be left over."""
     if value.shape == shape:
@@ -108,7 +113,8 @@ def _pick(trace: Trace, value: Value, axis: int, at: Value) -> Pick:
     """One position that the host knows, or ids that the device checks."""
     size, what = value.shape[axis], f"axis {axis} of {value}"
     if at.exact is not None:
-        trace.require(at.exact, -size, size - 1, f"the index into {what}", _blame(trace, at, value))
+        blame = _blame(trace, at, value)
+        trace.require(trace.exact(at), -size, size - 1, f"the index into {what}", blame)
         return Pick(start=_from_start(trace, at.exact, size))
     if not is_integer(at.dtype):
         remedy = "; use `where` to select by a mask" if at.dtype == BOOL else ""

@@ -7,6 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from app.wire.safetensors import read_tensors, write_tensors
+from gpu.compute import lower
+from gpu.devices import select_devices
+from gpu.pipeline.document import parse
 from gpu.pipeline.types import DTYPES, is_float
 from tests.compute.reference import evaluate
 
@@ -14,6 +17,18 @@ from tests.compute.reference import evaluate
 def pipeline(inputs, outputs, *lines, **sections):
     steps = [{"compute": line} if isinstance(line, str) else line for line in lines]
     return {"inputs": inputs, "outputs": outputs, "steps": steps, **sections}
+
+
+def lower_document(document):
+    parsed = parse(document, blob_path=lambda digest: None, max_depth=8)
+    return lower(parsed, select_devices(["software"])[0], frozenset(parsed.constants))
+
+
+def kernels(server, name, **dims):
+    """The kind of each kernel in the graph, such as `rows`, or `cublas`."""
+    nodes = server.get(f"/v1/pipelines/{name}/graph", **dims)["nodes"]
+    names = (node["kernel"] for node in nodes if node.get("kernel"))
+    return ["cublas" if "cublas" in name else re.sub(r"_\d+$", "", name) for name in names]
 
 
 def replay(server, name, inputs, **options):
@@ -27,6 +42,12 @@ def replay(server, name, inputs, **options):
     )
     assert response.status_code == 200, response.text
     return read_tensors(response.content)
+
+
+def upload(server, array):
+    response = server.http.post("/v1/blobs", content=array.tobytes())
+    assert response.status_code in (200, 201), response.text
+    return response.json()["digest"]
 
 
 def sample(rng, dtype, shape, wild=False):
@@ -43,7 +64,7 @@ def sample(rng, dtype, shape, wild=False):
     return np.where(rng.random(shape) < 0.25, picked, values) if wild else values
 
 
-def request(rng, inputs, given, wild=False):
+def request(rng, inputs, given, wild=False, whole=False):
     """Values for every input. `given` has the dims, and any inputs that are not to be random."""
     values = dict(given)
     for name, declaration in inputs.items():
@@ -53,6 +74,8 @@ def request(rng, inputs, given, wild=False):
         else:
             shape = eval(f"({sizes},)", {}, given) if sizes else ()
             values[name] = np.asarray(sample(rng, DTYPES[dtype], shape, wild))
+            if whole:
+                values[name] = np.asarray(rng.integers(-2, 3, shape), DTYPES[dtype])
         if not sizes:
             values[name] = values[name][()]
     return values
@@ -71,11 +94,24 @@ def assert_same(got, expected, exact, label):
     np.testing.assert_allclose(got, wide, slack, slack * scale, err_msg=label)
 
 
-def check(server, inputs, lines, requests, *, exact=True, wild=False, seed=0):
+def check(
+    server,
+    inputs,
+    lines,
+    requests,
+    *,
+    exact=True,
+    wild=False,
+    whole=False,
+    seed=0,
+    constants=None,
+    **sections,
+):
     """Runs `lines` for each entry of `requests`, and returns the pipeline's name.
 
     A line with no target gets one. Those and all others named like `r0` are compared: their
     values from the graph, and their inferred types and shapes from the buffers of an eager run.
+    `whole` draws small whole numbers, whose sums are exact in any order.
     """
     lines = [
         line if re.match(r"[\w\[\]:, .+-]+ [-+*]?= ", line) else f"r{place}_ = {line}"
@@ -83,8 +119,13 @@ def check(server, inputs, lines, requests, *, exact=True, wild=False, seed=0):
     ]
     results = {m[1]: line for line in lines if (m := re.match(r"(r\d+_?) = ", line))}
     rng, name = np.random.default_rng(seed), None
+    stored = request(rng, constants or {}, {}, wild, whole)
+    sections["constants"] = {
+        key: {"type": constants[key], "blob": upload(server, value)}
+        for key, value in stored.items()
+    }
     for given in requests:
-        values = request(rng, inputs, given, wild)
+        values = request(rng, inputs, given, wild, whole) | stored
         with warnings.catch_warnings(action="ignore"):  # Such as for the mean of nothing.
             found = evaluate(lines, values)
         expected = {result: np.atleast_1d(found[result]) for result in results}
@@ -94,6 +135,7 @@ def check(server, inputs, lines, requests, *, exact=True, wild=False, seed=0):
                 {f"{r}flat": f"{expected[r].dtype.name}[{r}size]" for r in results},
                 *lines,
                 *({"copy": result, "to": f"{result}flat"} for result in results),
+                **sections,
             )
         )
         sent = {key: values[key] for key in inputs}

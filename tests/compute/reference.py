@@ -61,6 +61,20 @@ def log_softmax(x, axis=-1):
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
+def matmul(a, b):
+    """16-bit floats add up in float32, where NumPy is also far quicker."""
+    if is_half(a) and a.dtype == b.dtype:
+        return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
+    return a @ b
+
+
+class ProductsAsCalls(ast.NodeTransformer):
+    def visit_BinOp(self, node):
+        self.generic_visit(node)
+        is_product = isinstance(node.op, ast.MatMult)
+        return ast.Call(ast.Name("matmul"), [node.left, node.right], []) if is_product else node
+
+
 def picking(function):
     return lambda *args, **options: np.atleast_1d(function(*args, **options))
 
@@ -77,6 +91,7 @@ NAMES = {
         for name in ("max", "min", "argmax", "argmin", "any", "all", "count_nonzero")
     },
     "np": np,
+    "matmul": matmul,
     "erf": real(math.erf),
     "erfc": real(math.erfc),
     "rsqrt": real(lambda x: 1 / np.sqrt(x)),
@@ -97,7 +112,7 @@ def evaluate(lines, values):
         else:
             [target], right = statement.targets, statement.value
         with np.errstate(all="ignore"):
-            value = eval(ast.unparse(right), NAMES, names)
+            value = eval(ast.unparse(ProductsAsCalls().visit(right)), NAMES, names)
             if isinstance(target, ast.Name) and target.id not in values:
                 names[target.id] = np.copy(value) if isinstance(value, np.ndarray) else value
                 continue

@@ -4,13 +4,11 @@ import re
 
 import pytest
 
-from gpu.compute import lower
 from gpu.compute.evaluate import ALIASES
 from gpu.compute.functions import FUNCTIONS
 from gpu.compute.operations import OPERATIONS
 from gpu.errors import Code, Failure
-from gpu.pipeline.document import parse
-from tests.compute.checking import pipeline
+from tests.compute.checking import lower_document, pipeline
 from tests.harness import ROOT
 
 pytestmark = pytest.mark.host
@@ -19,8 +17,7 @@ INPUTS = {"x": "float32[n, 4]", "w": "float32[3, 4, 4]", "i": "int8[4]", "k": "i
 
 
 def lowered(*lines):
-    document = pipeline(INPUTS, {"y": "float32[n, 4]"}, *lines)
-    return lower(parse(document, blob_path=lambda digest: None, max_depth=8))
+    return lower_document(pipeline(INPUTS, {"y": "float32[n, 4]"}, *lines))
 
 
 REFUSED = {

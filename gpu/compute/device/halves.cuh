@@ -25,8 +25,14 @@ struct bfloat16 {
     uint16 word;
 
     static __device__ bfloat16 nearest(float a) {
+#if __CUDA_ARCH__ >= 800
+        uint16 word;
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(word) : "f"(a));
+        return {word};
+#else
         const uint32 wide = __float_as_uint(a);
-        return {uint16(a != a ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
+        return {uint16(a != a ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
+#endif
     }
     explicit __device__ operator float() const { return __uint_as_float(uint32(word) << 16); }
 };

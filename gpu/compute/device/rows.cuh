@@ -21,7 +21,7 @@ template <class T> struct Min {
 // The first NaN, else the first of the best. An index of -1 means none yet.
 template <class T, bool Greatest> struct Ranked {
     T value = Greatest ? lowest<T>() : highest<T>();
-    Index index = -1;
+    int64 index = -1;
     __device__ void add(Ranked other) {
         const bool was_nan = value != value, is_nan = other.value != other.value;
         const bool better = Greatest ? other.value > value : other.value < value;
@@ -33,43 +33,70 @@ template <class T, bool Greatest> struct Ranked {
 template <class T> using ArgMax = Ranked<T, true>;
 template <class T> using ArgMin = Ranked<T, false>;
 
-template <class Fold> __device__ Fold shuffle_xor(Fold fold, int distance) {
-    uint32 words[(sizeof(Fold) + 3) / 4] = {};
-    memcpy(words, &fold, sizeof(Fold));
-    for (uint32& word : words) word = __shfl_xor_sync(~0u, word, distance);
-    memcpy(&fold, words, sizeof(Fold));
-    return fold;
+// One accumulator for each row of a run.
+template <class Fold, int N> struct Folds {
+    Fold items[N];
+    __device__ Fold& operator[](int slot) { return items[slot]; }
+    __device__ void add(const Folds& other) {
+#pragma unroll
+        for (int slot = 0; slot < N; ++slot) items[slot].add(other.items[slot]);
+    }
+};
+
+// Where warps meet. Accumulators of different types share it.
+template <int WORDS> __device__ uint64* exchange() {
+    __shared__ uint64 words[WORDS];
+    return words;
 }
 
 enum Order { CONTIGUOUS, STRIDED };
 
-// A block of 256 threads holds several rows, with a power of two of lanes for each. Along x are
-// the lanes if a row is contiguous in memory, else the rows. gridDim.y blocks share a long row.
-template <Order order> struct Row {
-    static constexpr int BLOCK = 256, WARP = 32;
-    const Index rows, columns;
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-    const int lane = order == STRIDED ? threadIdx.y : threadIdx.x;
-    const int lanes = order == STRIDED ? blockDim.y : blockDim.x;
-    const Index index = order == STRIDED ? Index(blockIdx.x) * blockDim.x + threadIdx.x
-                                         : Index(blockIdx.x) * blockDim.y + threadIdx.y;
+// A block holds several rows from `first` on, with a power of two of lanes for each. Neighbouring
+// threads, and the RUN elements that each takes at once, follow memory: along a row if that is
+// contiguous, else across rows. gridDim.y blocks share a long row.
+template <class Index, Order ORDER, int THREADS, int RUN> struct Row {
+    static constexpr int ALONG = ORDER == STRIDED ? 1 : RUN, ACROSS = RUN / ALONG;
+    static constexpr int FOLD_WORDS = 4;
+    const Index first, rows, columns;
+    const int lanes, abreast = THREADS / lanes;
+    const int lane = ORDER == STRIDED ? threadIdx.x / abreast : threadIdx.x % lanes;
+    const int place = ORDER == STRIDED ? threadIdx.x % abreast : threadIdx.x / lanes;
+    const Index index = first + place * ACROSS;
     // Threads past the last row have no elements, but take part in shuffles and barriers.
     const bool exists = index < rows;
 
-    __device__ Row(Index rows, Index columns) : rows(rows), columns(columns) {}
+    __device__ Row(Index first, Index rows, Index columns, int lanes)
+        : first(first), rows(rows), columns(columns), lanes(lanes) {}
 
     __device__ bool leads() const { return exists && lane == 0; }
 
+    // The length of the run at `col`.
+    __device__ int count(Index col = 0) const {
+        return ORDER == STRIDED ? run_length<RUN>(index, rows) : run_length<RUN>(col, columns);
+    }
+
     template <class Visit> __device__ void each(Visit visit) const {
-        const int first = blockIdx.y * lanes + lane, step = gridDim.y * lanes;
-        const Index rounds = exists ? uint64(columns - first + step - 1) / step : 0;
-#pragma unroll 4  // A counted loop lets four loads be in flight at once.
-        for (Index round = 0; round < rounds; ++round) visit(first + round * step);
+        const int start = (blockIdx.y * lanes + lane) * ALONG, step = gridDim.y * lanes * ALONG;
+        const Index rounds = exists ? (columns - start + step - 1) / step : 0;
+#pragma unroll(RUN == 1 ? 4 : 2)  // A counted loop lets several loads be in flight at once.
+        for (Index round = 0; round < rounds; ++round)
+            visit(start + round * step, count(start + round * step));
+    }
+
+    // Unrolled, so that `round` can pick registers in which the row is held.
+    template <int ROUNDS, class Visit> __device__ void each(Visit visit) const {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; ++round) {
+            const Index col = (round * lanes + lane) * RUN;
+            const bool full = (round + 1) * lanes * RUN <= columns;
+            if (exists && (full || col < columns)) visit(col, full ? RUN : count(col), round);
+        }
     }
 
     // Gives every lane the total of all, and adds those of the earlier lanes to `before`.
     template <class Fold> __device__ void combine(Fold& total, Fold& before) const {
-        const int nearest = order == STRIDED ? blockDim.x : 1, span = nearest * lanes;
+        const int thread = threadIdx.x;
+        const int nearest = ORDER == STRIDED ? abreast : 1, span = nearest * lanes;
         for (int distance = nearest; distance < min(span, WARP); distance *= 2) {
             const Fold other = shuffle_xor(total, distance);
             if (thread & distance) before.add(other);
@@ -77,16 +104,17 @@ template <Order order> struct Row {
         }
         const int step = max(nearest, WARP);
         if (span <= step) return;
-        __shared__ uint64 words[(BLOCK * sizeof(Fold)) / sizeof(uint64)];
-        Fold* totals = reinterpret_cast<Fold*>(words);
-        totals[thread] = total;
+        // The threads of a warp that have the same row have the same total by now.
+        constexpr int ALIKE = ORDER == STRIDED ? 1 : WARP, WORDS = sizeof(Fold) > 16 ? 4 : 2;
+        Fold* totals = reinterpret_cast<Fold*>(exchange<THREADS / ALIKE * WORDS>());
+        if (thread % ALIKE == 0) totals[thread / ALIKE] = total;
         __syncthreads();
-        const int first = thread & ~(span - step);
-        total = totals[first];
+        const int start = thread & ~(span - step);
+        total = totals[start / ALIKE];
 #pragma unroll 1
-        for (int other = first + step; other < first + span; other += step) {
+        for (int other = start + step; other < start + span; other += step) {
             if (other == thread) before.add(total);
-            total.add(totals[other]);
+            total.add(totals[other / ALIKE]);
         }
         __syncthreads();
     }
@@ -98,22 +126,17 @@ template <Order order> struct Row {
 
     // `combine` for a row that may be split, with the second stage in the same launch: each block
     // publishes its totals, and the last to do so adds them up. Only that block gets true.
-    template <class... Folds>
-    __device__ bool combine_split(void* partials, uint32* tickets, Folds&... folds) const {
+    template <class... Fold>
+    __device__ bool combine_split(void* partials, uint32* tickets, Fold&... folds) const {
 #pragma unroll 1
-        for (uint32 others = gridDim.y - 1;; others = 0) {
+        for (bool alone = gridDim.y == 1;; alone = true) {
             (combine(folds), ...);
-            if (others == 0) return true;
+            if (alone) return true;
             int slot = 0;
-            if (leads()) ((parts<Folds>(partials, slot++)[blockIdx.y] = folds), ...);
-            __threadfence();
-            __syncthreads();
-            // The count wraps to zero, ready for the next launch.
-            const bool last = thread == 0 && atomicInc(&tickets[blockIdx.x], others) == others;
-            __threadfence();
-            if (!__syncthreads_or(last)) return false;
+            if (leads()) ((parts<Fold>(partials, slot++)[blockIdx.y] = folds), ...);
+            if (!finishes_last(tickets)) return false;
             slot = 0;
-            ((folds = lane_total(parts<Folds>(partials, slot++), gridDim.y)), ...);
+            ((folds = lane_total(parts<Fold>(partials, slot++), gridDim.y)), ...);
         }
     }
 
@@ -121,12 +144,12 @@ template <Order order> struct Row {
     // `only_totals` adds up each chunk.
     template <class Fold, class Load, class Store>
     __device__ void scan(void* partials, bool only_totals, Load load, Store store) const {
-        constexpr int RUN = 4;  // Neighbours that a lane scans alone.
-        const Index chunk = (columns + gridDim.y - 1) / gridDim.y, begin = chunk * blockIdx.y;
+        constexpr int ALONE = 4;  // Neighbours that a lane scans by itself.
+        const Index chunk = cdiv(columns, gridDim.y), begin = chunk * blockIdx.y;
         const Index end = exists ? min(begin + chunk, columns) : 0;
         Fold carry;
         if (only_totals)
-            for (Index col = begin + lane; col < end; col += lanes) carry.add({load(col)});
+            for (Index col = begin + lane; col < end; col += lanes) carry.add({load(col)[0]});
         else
             carry = lane_total(parts<Fold>(partials, 0), blockIdx.y);
         if (gridDim.y > 1) combine(carry);
@@ -134,20 +157,20 @@ template <Order order> struct Row {
             if (leads()) parts<Fold>(partials, 0)[blockIdx.y] = carry;
             return;
         }
-        for (Index tile = begin; tile < begin + chunk; tile += lanes * RUN) {
-            const Index first = tile + lane * RUN;
-            Fold total, before = carry, run[RUN];
+        for (Index tile = begin; tile < begin + chunk; tile += lanes * ALONE) {
+            const Index start = tile + lane * ALONE;
+            Fold total, before = carry, run[ALONE];
 #pragma unroll
-            for (int k = 0; k < RUN; ++k) {
-                if (first + k < end) total.add({load(first + k)});
+            for (int k = 0; k < ALONE; ++k) {
+                if (start + k < end) total.add({load(start + k)[0]});
                 run[k] = total;
             }
             combine(total, before);
             carry.add(total);
 #pragma unroll
-            for (int k = 0; k < RUN; ++k) {
+            for (int k = 0; k < ALONE; ++k) {
                 run[k].add(before);
-                if (first + k < end) store(first + k, run[k].value);
+                if (start + k < end) store(start + k, {run[k].value});
             }
         }
     }
@@ -155,8 +178,10 @@ template <Order order> struct Row {
   private:
     // This row's totals, one for each block. Every accumulator of a kernel has a slot of its own.
     template <class Fold> __device__ Fold* parts(void* partials, int slot) const {
-        uint64* words = static_cast<uint64*>(partials) + 2 * slot * rows * gridDim.y;
-        return reinterpret_cast<Fold*>(words) + index * gridDim.y;
+        static_assert(sizeof(Fold) <= FOLD_WORDS * sizeof(uint64));
+        const uint32 totals = gridDim.x * abreast * gridDim.y;
+        uint64* words = static_cast<uint64*>(partials) + slot * totals * FOLD_WORDS;
+        return reinterpret_cast<Fold*>(words) + (blockIdx.x * abreast + place) * gridDim.y;
     }
 
     template <class Fold> __device__ Fold lane_total(const Fold* parts, int count) const {

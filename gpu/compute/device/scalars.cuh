@@ -8,7 +8,6 @@ using uint8 = unsigned char;
 using uint16 = unsigned short;
 using uint32 = unsigned;
 using uint64 = unsigned long long;
-using Index = int64;
 
 template <class T> constexpr bool is_signed = T(-1) < T(0);
 template <class T> constexpr bool is_real = T(0) < T(0.5) && T(0.5) < T(1);
@@ -24,6 +23,8 @@ template <class T> __device__ T highest() {
 template <class T> __device__ T lowest() {
     return is_signed<T> ? T(-highest<T>() - 1) : T(0);
 }
+
+template <class T> __device__ constexpr T cdiv(T size, int unit) { return (size + unit - 1) / unit; }
 
 // A NaN on either side wins.
 template <class T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
@@ -84,6 +85,11 @@ template <class T> __device__ T log_add_exp(T a, T b) {
     return a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-fabs(a - b)));
 }
 
+template <class T> __device__ void add_product(T& total, T a, T b) {
+    if constexpr (is_real<T>) total = fma(a, b, total);
+    else total += a * b;
+}
+
 // Fails the replay without a fault. The kernel goes on with a harmless value.
 struct Alarm {
     uint32* status;
@@ -91,9 +97,13 @@ struct Alarm {
     __device__ int raise() const { return atomicCAS(status, 0, number), 0; }
 };
 
-template <class T> __device__ Index checked_id(T id, Index size, Alarm alarm) {
+template <class T> __device__ int64 checked_id(T id, int64 size, Alarm alarm) {
     const uint64 position = id < 0 ? uint64(id) + size : uint64(id);
-    return position < uint64(size) ? Index(position) : alarm.raise();
+    return position < uint64(size) ? int64(position) : alarm.raise();
+}
+// Python's integers never wrap around. `roughly` is the same result, worked out in doubles.
+__device__ inline int64 checked_integer(int64 result, double roughly, Alarm alarm) {
+    return fabs(roughly) < 0x1.ffffp62 ? result : alarm.raise();
 }
 template <class T> __device__ T checked_exponent(T exponent, Alarm alarm) {
     return exponent < 0 ? alarm.raise() : exponent;
