@@ -1,0 +1,1 @@
+"""Real work as `compute` steps, beside PyTorch's best graph of the same work."""
