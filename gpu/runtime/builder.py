@@ -61,8 +61,6 @@ class Builder:
         self._taking = threading.Lock()
         self._sending = threading.Lock()
         self._threads = self._busy = 0
-        self._unsent: dict[int, object] = {}
-        self._next_answer = 0
 
     def start(self) -> None:
         self._add_thread()
@@ -139,7 +137,4 @@ class Builder:
 
     def _answer(self, number: int, value: object) -> None:
         memory = self._context.memory
-        self._unsent[number] = value
-        while self._next_answer in self._unsent:
-            number, self._next_answer = self._next_answer, self._next_answer + 1
-            self.send(Answer(self._unsent.pop(number), memory.used, memory.limit, number))
+        self.send(Answer(value, memory.used, memory.limit, number))

@@ -51,7 +51,9 @@ _FETCH = {
 
 def _ptx(name: str, width: int, wait: str) -> str:
     sizes = {"width": width, "bits": 8 * width}
-    return _KERNEL.format(name=name, block=_BLOCK, wait=wait, fetch=_FETCH[name].format(**sizes), **sizes)
+    return _KERNEL.format(
+        name=name, block=_BLOCK, wait=wait, fetch=_FETCH[name].format(**sizes), **sizes
+    )
 
 
 class CopyKernels:
@@ -81,4 +83,6 @@ class CopyKernels:
     def _kernel(self, name: str, width: int, target: int, source: int, count: int) -> Kernel:
         args = struct.pack("<Q", target), struct.pack("<Q", source), struct.pack("<I", count)
         grid = -(-count // _BLOCK), 1, 1
-        return Kernel(self._functions[name, width], grid, (_BLOCK, 1, 1), 0, args, programmatic=self._waits)
+        return Kernel(
+            self._functions[name, width], grid, (_BLOCK, 1, 1), 0, args, programmatic=self._waits
+        )

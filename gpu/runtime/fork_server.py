@@ -8,6 +8,7 @@ stranger that has been given the same pid.
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import pickle
@@ -29,7 +30,8 @@ from gpu.runtime.translate import out_of_resources
 
 
 class ForkServer:
-    def __init__(self, requests: socket.socket, arena: Arena) -> None:
+    def __init__(self, requests: socket.socket, arena: int) -> None:
+        """`arena` is its descriptor."""
         self._requests = requests
         self._arena = arena
         self._lifelines: dict[int, socket.socket] = {}
@@ -52,7 +54,18 @@ class ForkServer:
                 request, descriptors, _, _ = socket.recv_fds(self._requests, 1 << 16, 3)
                 if not request:
                     return
-                self._fork(pickle.loads(request), *(socket.socket(fileno=d) for d in descriptors))
+                self._start(pickle.loads(request), [socket.socket(fileno=d) for d in descriptors])
+
+    def _start(self, request: Discover | WorkerSettings, sockets: list[socket.socket]) -> None:
+        try:
+            if len(sockets) < 3:  # The kernel drops those that we have no room for.
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            self._fork(request, *sockets)
+        except (OSError, MemoryError) as error:
+            with suppress(OSError, IndexError):
+                sockets[1].sendall(frame(Answer(out_of_resources(error))))
+            for unused in sockets:
+                unused.close()
 
     def _fork(self, request: Discover | WorkerSettings, *sockets: socket.socket) -> None:
         lifeline, control, records = sockets
@@ -81,7 +94,7 @@ class ForkServer:
     ) -> NoReturn:
         try:
             if isinstance(request, WorkerSettings):
-                worker.serve(request, self._arena, control, records)
+                worker.serve(request, Arena(self._arena), control, records)
             else:
                 control.sendall(frame(Answer(select_devices(request.specs))))
         except Failure as failure:
@@ -105,4 +118,4 @@ class ForkServer:
 
 
 if __name__ == "__main__":
-    ForkServer(socket.socket(fileno=int(sys.argv[1])), Arena(int(sys.argv[2]))).run()
+    ForkServer(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])).run()

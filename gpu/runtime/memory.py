@@ -11,7 +11,6 @@ from gpu.driver.interface import ALIGNMENT, DEFAULT_STACK, PAGE, Driver, DriverE
 from gpu.driver.status import Status
 from gpu.errors import Code, Failure, in_bytes
 from gpu.runtime.backlog import Backlog
-from gpu.runtime.contents import chunks as chunks
 from gpu.runtime.heap import GuardedHeap, round_up
 from gpu.runtime.translate import failing_as, translate
 
@@ -90,7 +89,9 @@ class DeviceMemory:
                 self._insist(self._grow_stack, what, growth)
         except Failure as failure:
             if failure.code is Code.OutOfMemory:
-                failure.hint = "Use smaller local arrays or a smaller `stack`, or keep the data in a buffer."
+                failure.hint = (
+                    "Use smaller local arrays or a smaller `stack`, or keep the data in a buffer."
+                )
             raise
 
     def _grow_stack(self) -> None:
@@ -130,7 +131,9 @@ class DeviceMemory:
                 return take()
             except DriverError as error:
                 if error.status != Status.OUT_OF_MEMORY:
-                    raise translate(error, Code.MemoryAllocation, faulted=None, **members) from error
+                    raise translate(
+                        error, Code.MemoryAllocation, faulted=None, **members
+                    ) from error
                 if not self._backlog:
                     available = min(self.limit - self.used, self._driver.free_memory())
                     raise _exhausted(error, what, size, available, **members) from error

@@ -21,6 +21,7 @@ from pathlib import Path
 from gpu.software.command_buffer import CORES, UNBOUNDED, CommandBuffer
 from gpu.software.jit import Library, compile_ir
 from gpu.software.module import Scratch
+from gpu.software.threads import start_thread
 
 _QUICK_COST = 64_000_000
 """About a millisecond or two of vectorized code."""
@@ -46,10 +47,6 @@ class _Native:
 
 
 native_code = functools.cache(_Native)
-
-
-def _start(name: str, function: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=function, args=args, name=f"software-{name}", daemon=True).start()
 
 
 class _DeviceState(ctypes.Structure):
@@ -80,7 +77,7 @@ class _Runner:
         self._finished = Job(_NOTHING)  # The thread finds each job through the one before it.
         self.jobs: deque[Job] = deque()
         first = self._finished.address
-        _start("runner", self._native.serve, device, first, scratch.address, self._posted)
+        start_thread("runner", self._native.serve, device, first, scratch.address, self._posted)
 
     def submit(self, job: Job) -> None:
         (self.jobs[-1] if self.jobs else self._finished).state.next = job.address
@@ -131,7 +128,9 @@ class Executor:
             if not self._has_helpers:
                 self._has_helpers = True
                 for _ in range(CORES - 1):
-                    _start("helper", self._native.help, self._device, self._new_scratch().address)
+                    start_thread(
+                        "helper", self._native.help, self._device, self._new_scratch().address
+                    )
 
     def push(self, queue: Queue, commands: CommandBuffer) -> None:
         with self._lock:

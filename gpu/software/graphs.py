@@ -23,7 +23,9 @@ class Condition:
         self.has_node = False
         self._memory = memory
         self._executor = executor
-        self._address = memory.alloc(ctypes.sizeof(ctypes.c_uint32), "cuGraphConditionalHandleCreate")
+        self._address = memory.alloc(
+            ctypes.sizeof(ctypes.c_uint32), "cuGraphConditionalHandleCreate"
+        )
         self._holders = 1
         self.handle = self._address | CONDITION
         self.host = memory.host(self._address) or 0

@@ -13,6 +13,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from gpu.software.threads import start_thread
+
 PATIENCE_NS = 2_000_000
 """How long a kernel runs, in all, before it asks."""
 
@@ -26,7 +28,7 @@ class Optimizer:
         os.set_blocking(self.inbox, False)
         self._working = threading.Lock()
         atexit.register(self._working.acquire)  # LLVM must not be running while it is torn down
-        threading.Thread(target=self._serve, name="optimizer", daemon=True).start()
+        start_thread("optimizer", self._serve)
 
     def _serve(self) -> None:
         while request := os.read(self._requests, 8):

@@ -11,7 +11,9 @@ SOURCE = """
     __global__ void flip(const int* __restrict__ x, int* __restrict__ y, int add) {
         y[threadIdx.x] = x[blockDim.x - 1 - threadIdx.x] + add;
     }
-    __global__ void sum(const int* a, const int* b, int* y) { y[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x]; }
+    __global__ void sum(const int* a, const int* b, int* y) {
+        y[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x];
+    }
     __global__ void count_down(int* left) { --*left; }
     __global__ void rotate(int* x, int n, int rounds) {
         auto grid = cooperative_groups::this_grid();
@@ -86,11 +88,19 @@ def test_a_card_before_sm_90_has_only_ordinary_edges(serve):
 
 
 def looped(*steps):
-    return {"while": "left", "max": 9, "name": "loop", "steps": [*steps, launch("count_down", "left", block=1)]}
+    return {
+        "while": "left",
+        "max": 9,
+        "name": "loop",
+        "steps": [*steps, launch("count_down", "left", block=1)],
+    }
 
 
 def test_edges_in_a_loops_body_but_not_from_the_loop(device):
-    there, back = launch("flip", "y", "a", 1, name="there"), launch("flip", "a", "y", "add", name="back")
+    there, back = (
+        launch("flip", "y", "a", 1, name="there"),
+        launch("flip", "a", "y", "add", name="back"),
+    )
     name = device.submit(
         {
             "source": SOURCE,
@@ -129,7 +139,13 @@ def test_a_grid_synchronizes(device, in_loop):
             ],
         }
     )
-    for blocks, by, mode in (1, 1, "graph"), (40, 3, "graph"), (40, 2, "graph"), (5, 2, "eager"), (5, 2, "check"):
+    for blocks, by, mode in (
+        (1, 1, "graph"),
+        (40, 3, "graph"),
+        (40, 2, "graph"),
+        (5, 2, "eager"),
+        (5, 2, "check"),
+    ):
         x = np.arange(32 * blocks)
         reply = device.replay(name, {"x": x, "by": by}, mode=mode)
         assert reply["outputs"]["y"] == np.roll(x, -33 * by * (1 + in_loop)).tolist()

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.software
 WAIT = "griddepcontrol.wait;"
 READ, WRITE = "ld.global.u32 %r1, [%rd1];", "st.global.u32 [%rd1+4], 7;"
 ODD = "mov.u32 %r2, %tid.x; and.b32 %r2, %r2, 1; setp.eq.u32 %p1, %r2, 1;"
-DECLARATIONS = ".shared .align 16 .b32 tile[64]; .func (.reg .b32 r) peek(.reg .b64 p) { ld.u32 r, [p]; ret; }"
+DECLARATIONS = (
+    ".shared .align 16 .b32 tile[64]; .func (.reg .b32 r) peek(.reg .b64 p) { ld.u32 r, [p]; ret; }"
+)
 FETCH = "cp.async.ca.shared.global [tile], [%rd1], 4;"
 
 
@@ -70,7 +72,8 @@ def test_a_constant_may_be_read_at_any_time(early):
 )
 def test_an_asynchronous_copy_is_junk_until_it_is_waited_for(wait, arrived):
     copies = [f"cp.async.ca.shared.global [tile+{4 * i}], [%rd1+{4 * i}], 4;" for i in range(3)]
-    show = "ld.shared.v4.u32 {%r1, %r2, %r3, %r4}, [tile]; st.global.v4.u32 [%rd1], {%r1, %r2, %r3, %r4};"
+    show = "ld.shared.v4.u32 {%r1, %r2, %r3, %r4}, [tile];"
+    show += "st.global.v4.u32 [%rd1], {%r1, %r2, %r3, %r4};"
     x = np.arange(4, dtype=np.uint32)
     run("cp.async.commit_group;".join(copies) + wait + show, x, block=(1,))
     assert x.tolist() == [*range(arrived), *[0xCDCDCDCD] * (4 - arrived)]

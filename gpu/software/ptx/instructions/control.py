@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from gpu.driver.status import Status
 from gpu.software import memory
-from gpu.software.ir import BOOL, POINTER, S64, U32, U64, Type, Value
+from gpu.software.ir import BOOL, POINTER, U32, U64, Type, Value
 from gpu.software.native.abi import JUNK
 from gpu.software.ptx import addressing
 from gpu.software.ptx.emitter import Emitter
