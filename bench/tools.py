@@ -2,40 +2,130 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import numpy as np
 import tritonclient.http as triton
+import tritonclient.http.aio as triton_aio
+from gevent.pool import Pool
 
 import graphreel
-from bench.measure import compare, in_seconds, print_table, timed
+from bench.measure import Samples, compare, in_seconds, print_table, take_turns, timed
 from tests.harness import AXPY, DEVICE, ROOT, Server
 
+Run = Callable[[np.ndarray, int], np.ndarray]
+"""Sends an input so many times, and returns the last output."""
 
-def compare_clients(server: Server, size: int, calls: int) -> list[str]:
+IN_FLIGHT = 100
+SIZES = {"4 KiB": (4 << 10, 1000), "256 KiB": (256 << 10, 200), "4 MiB": (4 << 20, 20)}
+
+
+def as_triton_inputs(x: np.ndarray) -> list[triton.InferInput]:
+    return [triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)]
+
+
+def one_by_one(call: Callable[[np.ndarray], np.ndarray]) -> Run:
+    def run(x: np.ndarray, calls: int) -> np.ndarray:
+        for _ in range(calls):
+            y = call(x)
+        return y
+
+    return run
+
+
+def in_tasks(loop: asyncio.Runner, tasks: int, call: Callable[[np.ndarray], Awaitable]) -> Run:
+    async def task(x: np.ndarray, calls: int) -> np.ndarray:
+        for _ in range(calls):
+            y = await call(x)
+        return y
+
+    async def run(x: np.ndarray, calls: int, results: list[np.ndarray]) -> None:
+        results += await asyncio.gather(*(task(x, calls // tasks) for _ in range(tasks)))
+
+    def wait(x: np.ndarray, calls: int) -> np.ndarray:
+        loop.run(run(x, calls, results := []))  # A Runner would spell out a returned array.
+        return results[-1]
+
+    return wait
+
+
+def race(ours: Run, theirs: Run, size: int, calls: int) -> list[str]:
+    """The time and the client's CPU time of one call, for both, and the ratio of the times."""
     x = np.random.default_rng(0).integers(0, 100, size // 4).astype(np.float32)
-    with (
-        graphreel.Client(server.url) as client,
-        triton.InferenceServerClient(server.url.removeprefix("http://")) as theirs,
-    ):
-        axpy = client.submit(AXPY, name="axpy")
 
-        def infer() -> np.ndarray:
-            tensor = triton.InferInput("x", list(x.shape), "FP32")
-            tensor.set_data_from_numpy(x)
-            return theirs.infer("axpy", [tensor]).as_numpy("y")
+    def contender(run: Run) -> tuple[float, float]:
+        start, cpu = time.perf_counter(), time.process_time()
+        y = run(x, calls)
+        reading = (time.perf_counter() - start) / calls, (time.process_time() - cpu) / calls
+        np.testing.assert_array_equal(y, 2 * x + 1)
+        return reading
 
-        contenders = {"graphreel": lambda: axpy(x=x)["y"], "tritonclient": infer}
-        for call in contenders.values():
-            np.testing.assert_array_equal(call(), 2 * x + 1)
-        ours, other = compare(
-            {name: timed(call, calls) for name, call in contenders.items()}, rounds=9
-        ).values()
-    return [ours.show(in_seconds), other.show(in_seconds), f"{other.median / ours.median:.2f}x"]
+    turns = take_turns({"ours": lambda: contender(ours), "theirs": lambda: contender(theirs)}, 6)
+    (wall, cpu), (their_wall, their_cpu) = (
+        map(Samples, zip(*readings[1:], strict=True)) for readings in turns.values()
+    )
+    times = wall.show(in_seconds), their_wall.show(in_seconds)
+    ratio = f"{their_wall.median / wall.median:.2f}x"
+    return [*times, ratio, in_seconds(cpu.median), in_seconds(their_cpu.median)]
+
+
+def compare_clients(server: Server) -> list[list[str]]:
+    address = server.url.removeprefix("http://")
+    client, async_client = graphreel.Client(server.url), graphreel.AsyncClient(server.url)
+    theirs = triton.InferenceServerClient(address, concurrency=IN_FLIGHT)
+    axpy = client.submit(AXPY, name="axpy")
+
+    async def connect() -> tuple[graphreel.AsyncPipeline, triton_aio.InferenceServerClient]:
+        return await async_client.pipeline("axpy"), triton_aio.InferenceServerClient(address)
+
+    async def call(x: np.ndarray) -> np.ndarray:
+        return (await async_axpy(x=x))["y"]
+
+    async def infer(x: np.ndarray) -> np.ndarray:
+        return (await async_theirs.infer("axpy", as_triton_inputs(x))).as_numpy("y")
+
+    def mapped(x: np.ndarray, calls: int) -> np.ndarray:
+        for result in axpy.map([{"x": x}] * calls, concurrency=IN_FLIGHT):
+            y = result["y"]
+        return y
+
+    def in_greenlets(x: np.ndarray, calls: int) -> np.ndarray:
+        """Their `async_infer` sleeps for 10 ms in each call, so this is the faster way."""
+        run = one_by_one(lambda x: theirs.infer("axpy", as_triton_inputs(x)).as_numpy("y"))
+        return Pool(IN_FLIGHT).map(lambda _: run(x, calls // IN_FLIGHT), range(IN_FLIGHT))[-1]
+
+    with asyncio.Runner() as loop, client, theirs:
+        async_axpy, async_theirs = loop.run(connect())
+        alone = {
+            "`Client`": (
+                one_by_one(lambda x: axpy(x=x)["y"]),
+                one_by_one(lambda x: theirs.infer("axpy", as_triton_inputs(x)).as_numpy("y")),
+            ),
+            "`AsyncClient`": (in_tasks(loop, 1, call), in_tasks(loop, 1, infer)),
+        }
+        together = {
+            f"`map`, {IN_FLIGHT} in flight": (mapped, in_greenlets),
+            f"`AsyncClient`, {IN_FLIGHT} in flight": (
+                in_tasks(loop, IN_FLIGHT, call),
+                in_tasks(loop, IN_FLIGHT, infer),
+            ),
+        }
+        rows = [
+            [name, label, *race(*runs, size, calls)]
+            for name, runs in (alone | together).items()
+            for label, (size, calls) in SIZES.items()
+            if name in alone or calls >= IN_FLIGHT
+        ]
+        loop.run(async_client.close())
+        loop.run(async_theirs.close())
+    return rows
 
 
 def time_commands(folder: Path) -> list[list[str]]:
@@ -58,11 +148,8 @@ def time_commands(folder: Path) -> list[list[str]]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with Server(folder) as server:
-            rows = [
-                ["4 KiB", *compare_clients(server, 4 << 10, calls=500)],
-                ["4 MiB", *compare_clients(server, 4 << 20, calls=30)],
-            ]
-        header = "Tensor", "graphreel", "tritonclient", "Speed-up"
+            rows = compare_clients(server)
+        header = "Client", "Tensor", "graphreel", "tritonclient", "Speed-up", "CPU", "Their CPU"
         print_table(f"One call of y = 2x + 1, NumPy in and out, device {DEVICE}", header, rows)
         print_table("The command line", ("Command", "Time"), time_commands(Path(folder)))
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-import httpx
-
-from graphreel.asynchronous import AsyncClient, AsyncPipeline
-from graphreel.connection import Connection, server_url
+from graphreel.arguments import checked
+from graphreel.asynchronous import AsyncClient
+from graphreel.pipeline import AsyncPipeline
+from graphreel.transfer import File
 from graphreel.waiting import BlockingIO
 
 P = ParamSpec("P")
@@ -48,6 +48,10 @@ def _blocking(
     return call
 
 
+def _pipeline(work: Awaitable[AsyncPipeline]) -> Pipeline:
+    return Pipeline(_finish(work))
+
+
 class Pipeline:
     """A pipeline on a server. Call it with its inputs, by name."""
 
@@ -60,27 +64,36 @@ class Pipeline:
     def __repr__(self) -> str:
         return repr(self._inner)
 
+    @checked
     def session(self, name: str) -> Pipeline:
         """The same pipeline, with the state of session `name`."""
         return Pipeline(self._inner.session(name))
 
     __call__ = _blocking(AsyncPipeline.__call__, _finish)
     replay = _blocking(AsyncPipeline.replay, _finish)
+    map = _blocking(AsyncPipeline.map, _drain)
+    profile = _blocking(AsyncPipeline.profile, _finish)
     state = _blocking(AsyncPipeline.state, _finish)
     set_state = _blocking(AsyncPipeline.set_state, _finish)
     reset = _blocking(AsyncPipeline.reset, _finish)
+    restore = _blocking(AsyncPipeline.restore, _finish)
+    sessions = _blocking(AsyncPipeline.sessions, _drain)
+    versions = _blocking(AsyncPipeline.versions, _finish)
+    version = _blocking(AsyncPipeline.version, _finish)
+    rollback = _blocking(AsyncPipeline.rollback, _pipeline)
     describe = _blocking(AsyncPipeline.describe, _finish)
     graph = _blocking(AsyncPipeline.graph, _finish)
     delete = _blocking(AsyncPipeline.delete, _finish)
 
 
-def _pipeline(work: Awaitable[AsyncPipeline]) -> Pipeline:
-    return Pipeline(_finish(work))
+class _NeverSuspending(AsyncClient):
+    _io = BlockingIO
 
 
 class Client:
     """A graphreel server, with the parameters of AsyncClient. Threads may share one."""
 
+    @checked
     def __init__(
         self,
         url: str | None = None,
@@ -88,12 +101,20 @@ class Client:
         token: str | None = None,
         timeout: float | None = 300,
         retries: int = 4,
-        transport: httpx.BaseTransport | None = None,
+        verify: bool | File = True,
+        cert: File | tuple[File, File] | None = None,
+        proxy: str | None = None,
+        max_connections: int = 100,
     ) -> None:
-        base = server_url(url)
-        transport = transport or httpx.HTTPTransport(verify=base.scheme == "https")
-        self._inner = AsyncClient.over(
-            Connection(BlockingIO(transport), base, token, timeout, retries)
+        self._inner = _NeverSuspending(
+            url,
+            token=token,
+            timeout=timeout,
+            retries=retries,
+            verify=verify,
+            cert=cert,
+            proxy=proxy,
+            max_connections=max_connections,
         )
 
     def __enter__(self) -> Self:

@@ -6,13 +6,14 @@ import json
 import math
 import struct
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphreel.errors import InvalidParameter
+from graphreel.arguments import invalid
 
 MEDIA_TYPE = "application/x-safetensors"
 
@@ -25,6 +26,8 @@ _NAMES = {
 }
 _TAGS = {name: tag for tag, name in _NAMES.items()}
 _HEADER_SIZE = struct.Struct("<Q")
+_BYTE = np.dtype(np.uint8)
+_parse = msgspec.json.Decoder().decode
 
 
 def declared_types(section: Mapping[str, Any]) -> dict[str, str]:
@@ -38,29 +41,37 @@ def declared_types(section: Mapping[str, Any]) -> dict[str, str]:
 
 def encode(values: Mapping[str, ArrayLike], types: Mapping[str, str]) -> list[bytes | memoryview]:
     """The pieces of a body that holds `values`, each converted to its type if it has one."""
-    arrays = [(name, *_convert(name, value, types.get(name))) for name, value in values.items()]
-    arrays.sort(key=lambda entry: -entry[2].itemsize)  # Widest first keeps every tensor aligned.
-    header, end = {}, 0
-    for name, tag, array in arrays:
-        offsets = [end, end := end + array.nbytes]
-        header[name] = {"dtype": tag, "shape": array.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    data = (array.reshape(-1).view(np.uint8).data for _, _, array in arrays)
-    return [_HEADER_SIZE.pack(len(text)) + text, *data]
+    arrays = [(name, convert(name, value, types.get(name))) for name, value in values.items()]
+    if len(arrays) > 1:
+        arrays.sort(key=lambda pair: -pair[1].itemsize)  # Widest first keeps every tensor aligned.
+    pieces: list[bytes | memoryview] = [_header(*[(n, a.dtype, a.shape) for n, a in arrays])]
+    for _, array in arrays:
+        pieces.append(array.ravel().view(_BYTE).data)
+    return pieces
 
 
-def decode(body: memoryview) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+def decode(body: bytearray) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
     """The tensors of a reply, as views of its body, and the reply's other members."""
     start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(body)[0]
-    header = json.loads(bytes(body[_HEADER_SIZE.size : start]))
-    metadata = header.pop("__metadata__")
-    tensors = {}
+    header = _parse(body[_HEADER_SIZE.size : start])
+    rest = _parse(header.pop("__metadata__")["reply"])
     for name, entry in header.items():
-        dtype, shape = _dtype(_NAMES[entry["dtype"]]), entry["shape"]
-        flat = np.frombuffer(body, dtype, math.prod(shape), start + entry["data_offsets"][0])
-        tensors[name] = flat.reshape(shape)
-    return tensors, json.loads(metadata["reply"])
+        dtype, offset = _dtype(_NAMES[entry["dtype"]]), start + entry["data_offsets"][0]
+        header[name] = np.ndarray(entry["shape"], dtype, body, offset)
+    return header, rest
+
+
+@lru_cache(1024)
+def _header(*tensors: tuple[str, np.dtype[Any], tuple[int, ...]]) -> bytes:
+    header, end = {}, 0
+    for name, dtype, shape in tensors:
+        if not isinstance(name, str):
+            raise invalid(None, f"tensors go by name, and {name!r} is not one")
+        offsets = [end, end := end + dtype.itemsize * math.prod(shape)]
+        header[name] = {"dtype": _TAGS[dtype.name], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return _HEADER_SIZE.pack(len(text)) + text
 
 
 @cache
@@ -75,16 +86,17 @@ def _dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def _convert(name: str, value: ArrayLike, wanted: str | None) -> tuple[str, NDArray[Any]]:
-    """Floats may be rounded. Any other change of value is refused, as the server would."""
+def convert(name: str, value: ArrayLike, wanted: str | None) -> NDArray[Any]:
+    """`value` as an array of type `wanted`. Only the rounding of a float may change a value."""
     try:
         array = np.asarray(value, order="C")
         wanted = wanted or array.dtype.name
-        tag, dtype = _TAGS[wanted], _dtype(wanted)
-        if array.dtype == dtype:
-            return tag, array
         if value is None:
             raise TypeError("it is None; leave an input out to get its default")
+        if wanted not in _TAGS:
+            raise TypeError(f"its elements are {wanted}")
+        if array.dtype == (dtype := _dtype(wanted)):
+            return array
         if array.dtype.kind not in "biufO" and array.dtype.name != "bfloat16":
             raise TypeError(f"its elements are {array.dtype}")
         if dtype.kind in "biu" and array.dtype.kind == "f" and not isinstance(value, np.ndarray):
@@ -97,16 +109,7 @@ def _convert(name: str, value: ArrayLike, wanted: str | None) -> tuple[str, NDAr
             changed = ~np.isfinite(cast) & (array == array) & (abs(array) != math.inf)
         if changed.any():
             raise ValueError(f"it holds {array[changed].flat[0]}")
-    except (KeyError, OverflowError, TypeError, ValueError) as error:
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         expected = wanted if wanted in _TAGS else "numbers"
-        problem = {
-            "code": "InvalidParameter",
-            "status": 422,
-            "title": "An argument or input does not fit",
-            "detail": f"'{name}' cannot be sent as {expected}: {error}",
-            "stage": "validate",
-            "field": name,
-            "expected": expected,
-        }
-        raise InvalidParameter(problem) from error
-    return tag, cast
+        raise invalid(name, f"'{name}' cannot be sent as {expected}: {error}", expected) from error
+    return cast

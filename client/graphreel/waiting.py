@@ -1,27 +1,53 @@
 """The few ways in which the client waits: on an event loop, or by blocking the thread.
 
-All else is written once, as coroutines over this interface. BlockingIO never suspends, so the
+All else is written once, as coroutines over these interfaces. BlockingIO never suspends, so the
 blocking client can run those coroutines to their end with no event loop.
 """
 
 from __future__ import annotations
 
 import asyncio
+import os
+import selectors
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, closing
-from typing import Protocol, TypeVar
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-import httpx
+import pycurl
+
+from graphreel.transfer import Transfer
 
 T = TypeVar("T")
 
+# Sockets come and go with every request, which costs epoll two system calls and poll none.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_EVENTS = {
+    pycurl.POLL_IN: selectors.EVENT_READ,
+    pycurl.POLL_OUT: selectors.EVENT_WRITE,
+    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
+}
+
+
+class Pool(Protocol):
+    """Connections, and the transfers that run on them side by side."""
+
+    def start(self, transfer: Transfer) -> None: ...
+
+    async def wait(self, transfer: Transfer, seconds: float) -> None:
+        """Returns when `transfer` has news, or after `seconds`."""
+
+    def abandon(self, transfer: Transfer) -> None:
+        """Stops a transfer that is not done."""
+
 
 class IO(Protocol):
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        """Returns once the reply's headers are in. The caller must go on to `read` it."""
+    def __init__(self, max_connections: int) -> None: ...
 
-    def read(self, response: httpx.Response) -> AsyncGenerator[bytes, None]: ...
+    def acquire(self) -> Pool: ...
+
+    def release(self, pool: Any) -> None: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -32,17 +58,19 @@ class IO(Protocol):
 
 
 class LoopIO:
-    def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
-        self._transport = transport
+    """All the tasks of an event loop share one pool."""
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        return await self._transport.handle_async_request(request)
+    def __init__(self, max_connections: int) -> None:
+        self._max_connections = max_connections
+        self._pool: _LoopPool | None = None
 
-    async def read(self, response: httpx.Response) -> AsyncGenerator[bytes, None]:
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        async with aclosing(response.stream) as chunks:
-            async for chunk in chunks:
-                yield chunk
+    def acquire(self) -> Pool:
+        if self._pool is None or self._pool.loop is not asyncio.get_running_loop():
+            self._pool = _LoopPool(self._max_connections)
+        return self._pool
+
+    def release(self, pool: Pool) -> None:
+        pass
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -51,21 +79,59 @@ class LoopIO:
         return await asyncio.to_thread(work)
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        pool, self._pool = self._pool, None
+        if pool:
+            await pool.multi.aclose()
+
+
+class _LoopPool:
+    def __init__(self, max_connections: int) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.multi = pycurl.AsyncCurlMulti()
+        _limit(self.multi, max_connections)
+
+    def start(self, transfer: Transfer) -> None:
+        if self.multi.closed:
+            transfer.end(_closed())
+        else:
+            self.multi.add_handle(transfer.curl).add_done_callback(partial(self._end, transfer))
+
+    async def wait(self, transfer: Transfer, seconds: float) -> None:
+        if transfer.has_news:
+            return
+        news = self.loop.create_future()
+        transfer.wake = lambda: None if news.done() else news.set_result(None)
+        timer = self.loop.call_later(seconds, transfer.wake)
+        try:
+            await news
+        finally:
+            timer.cancel()
+
+    def abandon(self, transfer: Transfer) -> None:
+        if transfer.curl.multi() is not None:
+            self.multi.remove_handle(transfer.curl)
+
+    @staticmethod
+    def _end(transfer: Transfer, outcome: asyncio.Future[Any]) -> None:
+        transfer.end(_closed() if outcome.cancelled() else outcome.exception())
 
 
 class BlockingIO:
-    def __init__(self, transport: httpx.BaseTransport) -> None:
-        self._transport = transport
+    """A call has a pool to itself, so threads need no lock."""
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        return self._transport.handle_request(request)
+    def __init__(self, max_connections: int) -> None:
+        self._max_connections = max_connections
+        # By process: a forked child would read its parent's replies from a shared connection.
+        self._idle: defaultdict[int, list[_BlockingPool]] = defaultdict(list)
 
-    async def read(self, response: httpx.Response) -> AsyncGenerator[bytes, None]:
-        assert isinstance(response.stream, httpx.SyncByteStream)
-        with closing(response.stream) as chunks:
-            for chunk in chunks:
-                yield chunk
+    def acquire(self) -> Pool:
+        try:
+            return self._idle[os.getpid()].pop()
+        except IndexError:
+            return _BlockingPool(self._max_connections)
+
+    def release(self, pool: _BlockingPool) -> None:
+        self._idle[pool.process].append(pool)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -74,4 +140,69 @@ class BlockingIO:
         return work()
 
     async def close(self) -> None:
-        self._transport.close()
+        for pool in self._idle.pop(os.getpid(), ()):
+            pool.multi.close()
+
+
+class _BlockingPool:
+    """Waits in Python, where Ctrl-C is heard at once."""
+
+    def __init__(self, max_connections: int) -> None:
+        self.process = os.getpid()
+        self.multi = pycurl.CurlMulti()
+        self._running: dict[pycurl.Curl, Transfer] = {}
+        self._selector = _Selector()
+        self.multi.setopt(pycurl.M_SOCKETFUNCTION, partial(_watch, self._selector, set()))
+        _limit(self.multi, max_connections)
+
+    def start(self, transfer: Transfer) -> None:
+        self._running[transfer.curl] = transfer
+        self.multi.add_handle(transfer.curl)
+        self._advance(pycurl.SOCKET_TIMEOUT)
+
+    async def wait(self, transfer: Transfer, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not transfer.has_news and (left := deadline - time.monotonic()) > 0:
+            due = self.multi.timeout() / 1000  # Negative if libcurl has no timer.
+            ready = self._selector.select(due if 0 <= due < left else left)
+            for key, _ in ready:
+                self._advance(key.fd)
+            if not ready:
+                self._advance(pycurl.SOCKET_TIMEOUT)
+
+    def abandon(self, transfer: Transfer) -> None:
+        self._running.pop(transfer.curl, None)
+        self.multi.remove_handle(transfer.curl)
+
+    def _advance(self, socket: int) -> None:
+        if self.multi.socket_action(socket, 0)[1] < len(self._running):
+            _, succeeded, failed = self.multi.info_read()
+            for curl in succeeded:
+                self._end(curl, None)
+            for curl, code, message in failed:
+                self._end(curl, pycurl.error(code, message))
+
+    def _end(self, curl: pycurl.Curl, error: Exception | None) -> None:
+        self.multi.remove_handle(curl)
+        self._running.pop(curl).end(error)
+
+
+def _watch(
+    selector: selectors.BaseSelector, watched: set[int], what: int, socket: int, *_: object
+) -> None:
+    if socket in watched:
+        watched.remove(socket)
+        selector.unregister(socket)
+    if what in _EVENTS:
+        selector.register(socket, _EVENTS[what])
+        watched.add(socket)
+
+
+def _limit(multi: Any, connections: int) -> None:
+    multi.setopt(pycurl.M_MAX_HOST_CONNECTIONS, connections)
+    multi.setopt(pycurl.M_MAXCONNECTS, connections)  # How many stay open while idle.
+
+
+def _closed() -> Exception:
+    error: Exception = pycurl.error(pycurl.E_ABORTED_BY_CALLBACK, "the client was closed")
+    return error

@@ -2,18 +2,23 @@
 
 import asyncio
 import hashlib
+import inspect
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import accumulate, count, islice
 
-import httpx
 import numpy as np
 import pytest
 
 import graphreel
 from gpu.pipeline.types import DTYPES, INTEGER_RANGES
-from tests.harness import AXPY
+from tests.client.peers import Relay
+from tests.harness import AXPY, ROOT
 
 COUNTER = {
     "source": "__global__ void add(long long* n, long long by, long long* y) { *y = *n += by; }",
@@ -24,36 +29,16 @@ COUNTER = {
 }
 
 
-class Recorder(httpx.HTTPTransport):
-    """Notes each request, and can lose a reply after the server has acted."""
-
-    def __init__(self):
-        super().__init__(verify=False)
-        self.requests = []
-        self.lose_next_reply = False
-        self.on_stream = None
-
-    def handle_request(self, request):
-        self.requests.append(f"{request.method} {request.url.path}")
-        response = super().handle_request(request)
-        if self.lose_next_reply:
-            self.lose_next_reply = False
-            response.close()
-            raise httpx.ReadError("connection reset")
-        if request.url.path.endswith("/stream"):
-            self.on_stream()
-        return response
-
-
 @pytest.fixture
-def wire():
-    return Recorder()
-
-
-@pytest.fixture
-def client(server, wire):
-    with graphreel.Client(server.url, transport=wire) as client:
+def client(server):
+    with graphreel.Client(server.url) as client:
         yield client
+
+
+@pytest.fixture
+def wire(server):
+    with Relay(server) as relay:
+        yield relay
 
 
 @pytest.fixture
@@ -71,7 +56,7 @@ def test_a_pipeline_is_called_like_a_function(axpy):
 
 
 def test_a_wrong_call_says_how_to_call(axpy):
-    with pytest.raises(TypeError, match=r"by name: .*\(x=\.\.\., a=\.\.\.\)"):
+    with pytest.raises(graphreel.InvalidParameter, match=r"by name: .*\(x=\.\.\., a=\.\.\.\)"):
         axpy([1, 2])
     with pytest.raises(graphreel.InvalidParameter, match="leave an input out"):
         axpy(x=[1], a=None)
@@ -157,7 +142,9 @@ def test_sessions_keep_their_own_state(client):
     assert [one()["y"][0], other()["y"][0]] == [1, 2]
 
 
-def test_a_lost_reply_never_steps_state_twice(client, wire, axpy):
+def test_a_lost_reply_never_steps_state_twice(wire):
+    client = graphreel.Client(wire.url)
+    axpy = client.submit(AXPY, name="client-axpy")
     wire.lose_next_reply = True
     assert axpy(x=[1])["y"].tolist() == [3]
 
@@ -174,17 +161,18 @@ def test_a_lost_reply_never_steps_state_twice(client, wire, axpy):
     assert counter.state()["n"].tolist() == [2]
 
 
-def test_upload_reports_progress_and_skips_what_the_server_has(client, wire):
+def test_upload_reports_progress_and_skips_what_the_server_has(wire):
+    client = graphreel.Client(wire.url)
     blob = np.random.default_rng(1).random(300_000)
     reports = []
     digest = client.upload(blob, progress=lambda *report: reports.append(report))
     assert digest == "sha256:" + hashlib.sha256(blob).hexdigest()
     assert reports == [(sent, blob.nbytes) for sent in (1 << 20, 2 << 20, blob.nbytes)]
     assert client.upload(blob.tobytes()) == digest
-    assert wire.requests.count("POST /v1/blobs") == 1
+    assert wire.lines().count("POST /v1/blobs") == 1
     client.delete_blob(digest)
     client.upload(blob)
-    assert wire.requests.count("POST /v1/blobs") == 2
+    assert wire.lines().count("POST /v1/blobs") == 2
 
 
 def test_a_file_is_submitted_with_its_blobs(client, tmp_path):
@@ -212,7 +200,7 @@ def test_failures_are_listed_and_watched(server, client, wire):
     name = client.submit(AXPY, name="client-watched").name
     start = datetime.now(UTC) - timedelta(seconds=1)
     wire.on_stream = lambda: [server.post(name, {wrong: [1]}) for wrong in ("p", "q")]
-    with closing(client.watch(pipeline=name)) as live:
+    with closing(graphreel.Client(wire.url).watch(pipeline=name)) as live:
         seen = [next(live), next(live)]
     assert [(type(failure), failure.field) for failure in seen] == [
         (graphreel.InvalidParameter, "p"),
@@ -220,6 +208,124 @@ def test_failures_are_listed_and_watched(server, client, wire):
     ]
     listed = client.failures(pipeline=name, since=start)
     assert [failure.problem for failure in listed] == [failure.problem for failure in seen[::-1]]
+
+
+def test_map_keeps_order_and_reads_its_requests_as_it_needs_them(axpy):
+    taken = []
+
+    def requests():
+        x = np.zeros(50_000, np.float32)  # Filled again while earlier requests are on their way.
+        for number in count():
+            taken.append(number)
+            x[:] = number
+            yield {"x": x}
+
+    with closing(axpy.map(requests(), concurrency=8)) as results:
+        for number, result in enumerate(islice(results, 40)):
+            assert set(result["y"]) == {2 * number + 1}
+            assert axpy(x=[number])["y"][0] == 2 * number + 1
+    assert len(taken) == 40 + 7
+
+
+def test_map_fails_at_the_request_that_is_wrong(axpy):
+    requests = [{"x": [1]}, {"z": [1]}, {"x": "text"}, [1], {"x": [2]}]
+    first, *errors, last = axpy.map(requests, return_errors=True)
+    assert (first["y"][0], last["y"][0]) == (3, 5)
+    assert [error.field for error in errors] == ["z", "x", "requests"]
+    results = axpy.map(requests)
+    assert next(results)["y"][0] == 3
+    with pytest.raises(graphreel.InvalidParameter, match="'z'"):
+        next(results)
+
+
+def test_map_steps_state_in_order_and_no_further_than_an_error(client):
+    counter = client.submit(COUNTER, name="client-mapped").session("mapped")
+    sums = [result["y"][0] for result in counter.map({"by": by} for by in range(50))]
+    assert sums == list(accumulate(range(50)))
+    with pytest.raises(graphreel.InvalidParameter):
+        list(counter.map([{"z": 1}, {"by": 1}]))
+    assert counter.state()["n"][0] == sums[-1]
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (5000,), (100, 70)], ids=str)
+def test_arrays_are_constants_and_first_values_of_state(client, shape):
+    array = np.random.default_rng(2).random(shape[::-1]).T
+    array.flat[1] = -np.inf
+    dims = ", ".join(map(str, shape))
+    types = {"a": "float64", "b": "float16", "c": "float32"}
+    pipeline = client.submit(
+        {
+            "constants": {"a": array, "b": {"type": f"float16[{dims}]", "data": array}},
+            "state": {"c": array.astype(">f4")},
+            "outputs": {f"out_{name}": f"{kind}[{dims}]" for name, kind in types.items()},
+            "steps": [{"copy": name, "to": f"out_{name}"} for name in types],
+        }
+    )
+    result = pipeline()
+    for name, kind in types.items():
+        np.testing.assert_array_equal(result[f"out_{name}"], array.astype(kind), strict=True)
+    assert ("blob" in pipeline.document["constants"]["a"]) == (array.size > 4096)
+
+
+def test_an_array_of_another_shape_than_its_declaration_is_refused(client):
+    constants = {"w": {"type": "float32[70, 100]", "data": np.ones((100, 70))}}
+    document = {"outputs": {"y": "float32[70, 100]"}, "steps": [{"copy": "w", "to": "y"}]}
+    with pytest.raises(graphreel.ServerError, match=r"100, 70"):
+        client.submit(document | {"constants": constants})
+
+
+def test_an_error_in_a_progress_function_reaches_its_caller(client):
+    with pytest.raises(ZeroDivisionError):
+        client.upload(b"never stored" * 200_000, progress=lambda *_: 1 / 0)
+
+
+def test_every_wrong_argument_is_one_of_our_errors(client, server):
+    counter = client.submit(COUNTER, name="client-wrong-arguments")
+    good = {"pipeline": COUNTER, "blob": b"", "requests": [{}], "state": {"n": [1]}}
+    good |= {"name": counter.name, "digest": counter.digest}
+    wrong = [object(), None, -1, 1e400, 1 << 70, "", "..", "a\r\nb\0\udc80", b"x", [object()]]
+    wrong += [{1: 2}, {"steps": object()}, {"constants": {"c": np.array(["a"])}}, np.array([None])]
+
+    def methods(owner):
+        names = (name for name in dir(owner) if not name.startswith("_"))
+        return [getattr(owner, name) for name in names if name not in ("watch", "delete")]
+
+    def connect(**options):
+        graphreel.Client(**{"url": server.url, "retries": 0} | options).devices()
+
+    calls = [partial(counter, by=value) for value in wrong]
+    for name in inspect.signature(graphreel.Client).parameters.keys() - {"url", "proxy"}:
+        calls += [partial(connect, **{name: value}) for value in wrong]
+    for name in ("url", "proxy", "transport"):  # Only built, since these name other hosts.
+        calls += [partial(graphreel.Client, **{name: value}) for value in wrong]
+    for method in filter(callable, methods(client) + methods(counter)):
+        parameters = inspect.signature(method).parameters
+        needed = {
+            name: good[name]
+            for name, it in parameters.items()
+            if it.default is it.empty and name in good
+        }
+        calls += [method, partial(method, *[None] * 9), partial(method, **needed, unknown=1)]
+        calls += [partial(method, **needed | {n: value}) for n in parameters for value in wrong]
+    refused = 0
+    for call in calls:
+        try:
+            if inspect.isgenerator(result := call()):
+                next(result, None)
+        except graphreel.Error:
+            refused += 1
+    assert refused > len(calls) * 0.7
+
+
+def test_a_forked_child_has_connections_of_its_own(server):
+    program = """if True:
+        import os, sys, graphreel
+        axpy = graphreel.Client(sys.argv[1]).pipeline(sys.argv[2])
+        child = os.fork()
+        assert all(axpy(x=[bool(child)])["y"][0] == 2 * bool(child) + 1 for _ in range(300))
+        sys.exit(child and os.wait()[1])"""
+    command = sys.executable, "-c", program, server.url, server.submit(AXPY)
+    subprocess.run(command, cwd=ROOT / "client", check=True, timeout=60)
 
 
 def test_threads_share_a_client(axpy):
@@ -243,6 +349,10 @@ def test_the_async_client(server):
             results = await asyncio.gather(*(axpy(x=x, a=a) for a in range(8)))
             for a, result in enumerate(results):
                 np.testing.assert_array_equal(result["y"], a * x + 1)
+            many = await asyncio.gather(*(axpy(x=[n]) for n in range(300)))
+            mapped = [result async for result in axpy.map({"x": [n]} for n in range(300))]
+            for results in (many, mapped):
+                assert [result["y"][0] for result in results] == list(range(1, 600, 2))
             assert await client.upload(b"async") == "sha256:" + hashlib.sha256(b"async").hexdigest()
             with pytest.raises(graphreel.InvalidParameter):
                 await axpy(z=[1])
