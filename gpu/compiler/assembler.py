@@ -46,12 +46,14 @@ class AssemblyError(Exception):
 
 def assemble(binary: Binary, arch: int, source: Source | None = None) -> Binary:
     """Adds the waits, the cubin, and each kernel's needs. `source` is what NVRTC made it from."""
-    if arch >= FIRST_ARCH:
-        waiting = with_waits(binary, trust_own=source is not None and source.trust_waits)
-        # The wait needs a target that has lost some old instructions, such as a plain `shfl`.
-        with suppress(AssemblyError):
-            return _assemble(waiting, arch, source)
-    return _assemble(binary, arch, source)
+    if arch < FIRST_ARCH:
+        return _assemble(binary, arch, source)
+    if source is not None:
+        return _assemble(with_waits(binary, trust_own=source.trust_waits), arch, source)
+    # The wait needs a target that has lost some old instructions, such as a plain `shfl`.
+    with suppress(AssemblyError):
+        return _assemble(with_waits(binary, trust_own=False), arch, None)
+    return _assemble(binary, arch, None)
 
 
 def _assemble(binary: Binary, arch: int, source: Source | None) -> Binary:

@@ -48,6 +48,7 @@ class Function:
     block: Dim3 | None
     cluster: Dim3 | None
     body: str
+    """With spaces in place of its strings and its directives for debuggers."""
     body_start: int
 
 
@@ -86,7 +87,7 @@ def malformed(reason: str, line: int | None = None) -> Failure:
 def read_declarations(ptx: str) -> Declarations:
     """`ptx` has no comments."""
     text = re.sub(r'"[^"\n]*"', lambda found: '""'.ljust(len(found[0])), ptx)
-    text = _NOT_A_STATEMENT.sub(lambda found: re.sub(".", " ", found[0]), text)
+    text = _NOT_A_STATEMENT.sub(lambda found: _blank(found[0]), text)
     declared = Declarations()
     start = 0
     try:
@@ -98,6 +99,10 @@ def read_declarations(ptx: str) -> Declarations:
         line = text.count("\n", 0, len(text) - len(text[start:].lstrip())) + 1
         raise malformed(str(error), line) from None
     return declared
+
+
+def _blank(text: str) -> str:
+    return re.sub(".", " ", text) if "\n" in text else " " * len(text)
 
 
 def _read_declaration(declared: Declarations, text: str, start: int, stop: int) -> int:

@@ -24,10 +24,10 @@ def with_waits(binary: Binary, *, trust_own: bool) -> Binary:
     ptx, parts, done = binary.ptx, [], 0
     entries = [f for f in read_declarations(ptx).functions.values() if f.is_kernel]
     for entry in sorted(entries, key=lambda entry: entry.body_start):
-        parts.append(_NON_COHERENT.sub(r"\1", ptx[done : entry.body_start]))
-        early, own, _ = entry.body.partition(_WAIT) if trust_own else ("", "", "")
-        parts.append(early if own else _WAIT)
-        done = entry.body_start + (len(early) if own else 0)
+        start, own = entry.body_start, entry.body.find(_WAIT) if trust_own else -1
+        parts.append(_NON_COHERENT.sub(r"\1", ptx[done:start]))
+        parts.append(_WAIT if own < 0 else ptx[start : start + own])
+        done = start + max(own, 0)
     parts.append(_NON_COHERENT.sub(r"\1", ptx[done:]))
     return replace(
         binary,

@@ -180,6 +180,7 @@ def test_a_trusted_wait_stays_where_it_is(compiler):
     binary = compiler.compile(Source(text, ("k",), trust_waits=True), 90)
     before, after = binary.ptx.split("griddepcontrol.wait")
     assert binary.kernels["k"].waits
+    assert ".loc\t1 3 " in before
     assert ("ld.global.nc" in before, "ld.global" in after, ".nc" in after) == (True, True, False)
     assert ".nc" not in compiler.compile(Source(text, ("k",)), 90).ptx
 
