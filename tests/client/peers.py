@@ -6,6 +6,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
+import httpx
+
 HANG_UP = object()
 SILENCE = object()
 
@@ -30,7 +32,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with suppress(OSError):
+        with suppress(OSError, httpx.TransportError):
             super().handle()
 
     def log_message(self, *_):
