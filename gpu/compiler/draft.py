@@ -153,7 +153,7 @@ class Draft:
             return None
         if declaration.body and part not in self._hollow:
             # A declaration stays, so that no call silently finds another overload.
-            if part.owner or needed or declaration.kind == "type":
+            if part.owner or needed or part.on_device or declaration.kind == "type":
                 return self._hollow_out
         # With every header at hand, an unknown type is a mistake, not a library's.
         elif needed and part.on_device and not part.is_kernel:

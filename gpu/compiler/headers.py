@@ -29,7 +29,7 @@ _HOST_HEADER = re.compile(
       )\w*\.h
     | helper_(cuda|cuda_drvapi|cusolver|functions|gl|image|string|timer)\.h
     | (sys|arpa|netinet|linux|bits|torch|ATen|c10|pybind11|nanobind|opencv2|boost|GL\w*
-      |EGL|OpenGL|vulkan|nvtx3|gtest|benchmark|fmt|spdlog|cub/device)/.*
+      |EGL|X11|SDL2|OpenGL|vulkan|nvtx3|gtest|benchmark|fmt|spdlog|cub/device)/.*
     | thrust/(?!(complex|pair|tuple|functional|version|iterator/counting_iterator)\.h).*
     | cub/util_(allocator|device)\.cuh | cuda/stream_ref
     """,

@@ -15,15 +15,15 @@ from cuda.bindings import nvrtc
 
 from gpu.compiler.nvrtc import read_output
 
-_LONGEST = 4 << 20
-"""NVRTC is slow over a long string, and such a module is mostly tables."""
+_LONGEST_LINE = 1 << 20
+"""NVRTC is slow over a longer one, which only a huge table has."""
 _HEADER_END = re.compile(r"\.address_size\s+64")
 
 
 def assemble_whole(ptx: str, target: str, options: Sequence[str]) -> tuple[bytes, str] | None:
     """The cubin and the log. None if it fails, as it does for PTX newer than NVRTC's."""
     body = _HEADER_END.split(ptx, maxsplit=1)[-1]
-    if len(body) > _LONGEST:
+    if max(map(len, body.split("\n"))) > _LONGEST_LINE:
         return None
     # It closes the function that holds it, and opens another for that one's last brace.
     assembly = json.dumps(f"}}{body}\n.func __graphreel_after() {{")
