@@ -28,8 +28,9 @@ from bench.measure import Samples, compare, in_seconds, print_table, timed
 from gpu.build import build
 from gpu.compiler.service import Compiler
 from gpu.devices import open_device, select_devices
+from gpu.driver.nvidia import cuda_ordinal
 from gpu.errors import in_bytes
-from gpu.pipeline.plan import Block, Plan, Region
+from gpu.pipeline.plan import Block, Launch, Plan, Region
 from gpu.pipeline.program import Program
 from gpu.runtime.arena import Arena, whole_pages
 from gpu.runtime.context import Context
@@ -88,6 +89,13 @@ def kernels(steps: list[Document], n: int, buffers: str = "") -> Document:
 
 def in_one_stream(block: Block) -> Block:
     return tuple(node._replace(after=(at - 1,) if at else ()) for at, node in enumerate(block))
+
+
+def with_ordinary_edges(block: Block) -> Block:
+    return tuple(
+        node._replace(op=node.op._replace(waits=False)) if isinstance(node.op, Launch) else node
+        for node in block
+    )
 
 
 class Rewritten:
@@ -161,7 +169,7 @@ class Worker:
 def cupy_chains(worker: Worker, length: int) -> dict[str, Contender]:
     if not (cupy := worker.peer("cupy")):
         return {}
-    cupy.cuda.Device(worker.info.ordinal).use()
+    cupy.cuda.Device(cuda_ordinal(worker.info)).use()
     runtime, stream = cupy.cuda.runtime, cupy.cuda.Stream(non_blocking=True)
     step, grid, n = cupy.RawKernel(SOURCE, "step"), (SMALL // BLOCK,), np.int32(SMALL)
     x, y = (worker.peer("cupyx").empty_pinned(SMALL, np.float32) for _ in "xy")
@@ -200,7 +208,7 @@ def torch_graph(
     torch = worker.peer("torch")
     if not (torch and torch.cuda.is_available()):
         return {}
-    torch.cuda.set_device(worker.info.ordinal)
+    torch.cuda.set_device(cuda_ordinal(worker.info))
     x, y = (torch.zeros(shape, pin_memory=True) for _ in "xy")
     on_device, graph = torch.zeros(shape, device="cuda"), torch.cuda.CUDAGraph()
     stream = torch.cuda.current_stream()
@@ -256,7 +264,11 @@ def chain_of_kernels(worker: Worker, length: int = 100) -> None:
                 step((SMALL // BLOCK,), (BLOCK,), (pointer, pointer, np.int32(SMALL)))
         return x
 
-    ours = {"graphreel": worker.graph(kernels(chain("x", "y", length, SMALL), SMALL))}
+    document = kernels(chain("x", "y", length, SMALL), SMALL)
+    ours = {
+        "graphreel": worker.graph(document),
+        "with ordinary edges": worker.graph(document, with_ordinary_edges),
+    }
     peers = cupy_chains(worker, length)
     if peers:
         peers |= torch_graph(worker, (SMALL,), launch_steps)

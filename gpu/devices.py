@@ -35,6 +35,7 @@ _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.([0
 _INIT_HINTS: dict[int, str] = {
     Status.NO_DEVICE: "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device software.",
     Status.STUB_LIBRARY: "Take the toolkit's stubs folder out of LD_LIBRARY_PATH.",
+    Status.NOT_SUPPORTED: "It lacks virtual memory management. On a vGPU, enable unified memory.",
     Status.SYSTEM_DRIVER_MISMATCH: "Reboot, or reload the kernel module, after a driver upgrade.",
     Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: "Remove cuda-compat, and install driver 580 or later.",
 }

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -86,7 +87,7 @@ def _uuid_of(device: Any) -> str:
     return str(uuid.UUID(bytes=bytes(_call(cu.cuDeviceGetUuid, device).bytes)))
 
 
-def _find(info: DeviceInfo) -> int:
+def cuda_ordinal(info: DeviceInfo) -> int:
     """CUDA's number for the device. A process sees few MIG instances, unless it names one."""
     if info.uuid.startswith("MIG-"):
         os.environ["CUDA_VISIBLE_DEVICES"] = info.uuid
@@ -97,12 +98,14 @@ def _find(info: DeviceInfo) -> int:
     raise DriverError(Status.INVALID_DEVICE, "cuDeviceGet")
 
 
+def _attribute(device: Any, name: str) -> int:
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call(cu.cuDeviceGetAttribute, which, device))
+
+
 def _describe(ordinal: int) -> DeviceInfo:
     device = _call(cu.cuDeviceGet, ordinal)
-
-    def attribute(name: str) -> int:
-        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call(cu.cuDeviceGetAttribute, which, device))
+    attribute = partial(_attribute, device)
 
     def extent(name: str) -> tuple[int, int, int]:
         return attribute(f"{name}_X"), attribute(f"{name}_Y"), attribute(f"{name}_Z")
@@ -201,8 +204,11 @@ class NvidiaDevice:
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
-        self._ordinal = _find(info)
-        self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, self._ordinal))
+        self._ordinal = cuda_ordinal(info)
+        device = _call(cu.cuDeviceGet, self._ordinal)
+        if not _attribute(device, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+            raise DriverError(Status.NOT_SUPPORTED, "cuMemCreate")
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, device)
         self.attach_thread()
         self._spare_stream = self.create_stream()
         self._stdout = CaughtStdout()

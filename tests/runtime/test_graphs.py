@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from graphreel import Client
 from tests.harness import Server, problem
 from tests.standin.build import stand_in
 
@@ -119,6 +120,32 @@ def test_edges_in_a_loops_body_but_not_from_the_loop(device):
         assert reply["outputs"]["y"] == [rounds * (add + 1)] * 4
     edges = edges_between_steps(device, name)
     assert edges["there", "back"] and not edges["loop", "after"]
+
+
+def test_products_take_turns_with_the_workspace_also_in_a_loop(device):
+    n, matrix = 512, "float32[512, 512]"
+    document = {
+        "source": SOURCE,
+        "inputs": {"x": matrix, "w": matrix},
+        "buffers": {"a": matrix, "b": matrix, "left": "int32[1]"},
+        "outputs": {"y": matrix, "z": matrix},
+        "steps": [
+            {"compute": "y = x @ w", "name": "one"},
+            {"copy": "x", "to": "a"},
+            {"fill": "left", "value": 2},
+            looped({"compute": "b = a @ w.T", "name": "inner"}, {"copy": "b", "to": "a"}),
+            {"compute": "z = x.T @ a", "name": "other"},
+        ],
+    }
+    x, w = np.random.default_rng(0).integers(-1, 2, (2, n, n)).astype(np.float32)
+    with Client(device.url) as client:
+        pipeline = client.submit(document)
+        outputs, graph = pipeline(x=x, w=w), pipeline.graph()
+    np.testing.assert_array_equal(outputs["y"], x @ w)
+    np.testing.assert_array_equal(outputs["z"], x.T @ (x @ w.T @ w.T))
+    products = [node["step"] for node in graph["nodes"] if "cublas" in node.get("kernel", "")]
+    assert products == ["one", "inner", "other"]
+    assert {("one", "loop"), ("loop", "other")} <= edges_between_steps(device, pipeline.name).keys()
 
 
 ROTATE = {"kernel": "rotate", "threads": "n", "block": 32, "args": ["y", "n", "by"]}

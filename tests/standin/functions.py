@@ -7,6 +7,7 @@ graphreel does not mean to make, fails an assert: that prints, and the call retu
 import ctypes
 import inspect
 import os
+import re
 import sys
 import threading
 import traceback
@@ -23,6 +24,7 @@ from gpu.software.handles import Refused
 from tests.standin import structs
 
 NAME = "Stand-in GPU"
+TARGET = re.compile(r"\.target sm_(\d+)\w*")
 CONTEXTS = 0xC0DE00
 ATTRIBUTES = {
     1: 1024,
@@ -52,6 +54,7 @@ class Card:
     index: int
     arch: int = 90
     memory: int = 80 << 30
+    virtual_memory: bool = True
     instance: int | None = None
     """Its number, if it is a MIG instance of the card at `index`."""
 
@@ -144,6 +147,10 @@ def device(context=None):
     return current.device
 
 
+def ordinal_of(opened):
+    return next(context - CONTEXTS for context, each in machine.devices.items() if each is opened)
+
+
 def put(address, value, kind=c_uint64):
     kind.from_address(address).value = value
 
@@ -232,7 +239,7 @@ def cuDeviceGetAttribute(out, attribute: c_int, ordinal: c_int):
     limits = info.limits
     own = {16: info.multiprocessors, 39: limits.multiprocessor_threads, 97: limits.shared_opt_in}
     own |= {81: limits.multiprocessor_shared, 106: limits.multiprocessor_blocks}
-    own |= {75: card.arch // 10, 76: card.arch % 10}
+    own |= {102: card.virtual_memory, 75: card.arch // 10, 76: card.arch % 10}
     put(out, (ATTRIBUTES | own)[attribute], c_int)
 
 
@@ -267,7 +274,7 @@ def cuMemAddressFree(address, size):
 
 
 def check_location(location):
-    assert location[0] == 1 and machine.devices[CONTEXTS + location[1]] is device()
+    assert list(location) == [1, ordinal_of(device())]
 
 
 def cuMemCreate(out, size, properties, flags):
@@ -329,15 +336,19 @@ def cuMemHostUnregister(address):
 
 
 def code_of(image):
-    """A cubin leads back to its PTX through the caller, who was given both."""
-    if ctypes.string_at(image, 4) != b"\x7fELF":
-        return b"", ctypes.string_at(image).decode()
+    """A cubin leads back to its PTX through the caller, who was given both.
+
+    The software device stops at sm_90, so it gets a newer card's code under that name.
+    """
     frame = sys._getframe()
     while frame.f_code.co_name != "load_module":
         frame = frame.f_back
     cubin, ptx = frame.f_locals["cubin"], frame.f_locals["ptx"]
-    assert ctypes.string_at(image, len(cubin)) == cubin
-    return cubin, ptx
+    expected = cubin or ptx.encode() + b"\0"
+    assert ctypes.string_at(image, len(expected)) == expected
+    arch, target = machine.visible[ordinal_of(device())].arch, TARGET.search(ptx)
+    require(not target or int(target[1]) <= arch, Status.NO_BINARY_FOR_GPU)
+    return cubin, TARGET.sub(".target sm_90", ptx) if arch > 90 else ptx
 
 
 def cuModuleLoadDataEx(out, image, count: c_uint, options, values):

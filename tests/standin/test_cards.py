@@ -60,3 +60,19 @@ def test_mig_instances_are_devices(serve, tmp_path):
         assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
     problem(server.http.post("/v1/pipelines", json={**AXPY, "device": ids[0]}), "DeviceNotFound")
     assert "DeviceNotFound" in python(environment, "-c", SELECT, ids[0][:-1] + "f").stderr
+
+
+@pytest.mark.parametrize("status", [720, 912])
+def test_a_launch_that_the_driver_finds_too_large_is_the_clients_mistake(serve, tmp_path, status):
+    server = serve("--device", "cuda", env=stand_in(tmp_path, fails={"cuLaunchKernelEx": status}))
+    failure = problem(server.post(server.submit(AXPY), {"x": [1]}), "InvalidLaunchConfig")
+    assert (failure["cuda"]["code"], failure["retryable"]) == (status, False)
+    assert failure["step"]
+
+
+@pytest.mark.parametrize("arch", [75, 120, 990])
+def test_any_card_from_turing_on_replays(serve, tmp_path, arch):
+    """The last is newer than the compiler, and so gets PTX."""
+    server = serve("--device", "cuda", env=stand_in(tmp_path, gpus=[{"arch": arch}]))
+    for mode in "graph", "check":
+        assert server.replay(server.submit(AXPY), {"x": [1]}, mode=mode)["outputs"] == {"y": [3]}

@@ -209,6 +209,7 @@ def test_gpus_are_selected_once_each(environment):
         ({"version": 12040}, ("CudaNotAvailable", "12.4")),
         ({"fails": {"cuInit": 803}}, ("CudaNotAvailable", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")),
         ({"fails": {"cuDevicePrimaryCtxRetain": 46}}, ("DeviceInit", "DEVICE_UNAVAILABLE")),
+        ({"gpus": [{"virtual_memory": False}]}, ("DeviceInit", "unified memory")),
         (None, ("CudaNotAvailable", "does not load")),
     ],
     ids=str,
