@@ -39,6 +39,8 @@ def run(trace: Trace, statements: Sequence[Statement], outliving: Container[str]
                 _store(trace, _whole_target(trace, name, value), value)
             elif used:
                 left[name] = used
+                if len(value.reads) > 1:
+                    trace.catalogue.pass_on_kept_axes(value, value := trace.finish_product(value))
                 shared = used > 1 and len(value.reads) > 1 and not value.is_view
                 trace.bind(name, trace.spill(value) if shared else value)
     return trace.finish()

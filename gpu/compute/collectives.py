@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,6 +28,7 @@ from gpu.compute.values import (
     INT64,
     UINT32,
     UINT64,
+    Apply,
     MatrixProduct,
     Pick,
     Reduction,
@@ -159,6 +161,8 @@ def _softmax(logarithm: bool, trace: Trace, x: Value, /, axis: Axes | None = (-1
         result = apply(trace, "subtract", shifted, apply(trace, "log", total))
     else:
         result = apply(trace, "divide", powers, total)
+        if is_half(x.dtype) and isinstance(result, Apply):  # Rounding to 16 bits hides the change.
+            result = replace(result, template="{0} * (1 / {1})")
     return cast(trace, result, _real_type(x))
 
 
@@ -206,6 +210,7 @@ def matmul(trace: Trace, a: Value, b: Value, /) -> Value:
     left = reshaped(a, (*left_batch, height, depth))
     right = reshaped(b, (*b.shape[:-2], depth, width))
     result = trace.spill(MatrixProduct(left.dtype, (*batch, height, width), left, right))
+    trace.products |= result.reads
     return cast(trace, reshaped(result, shape), dtype)
 
 

@@ -128,6 +128,12 @@ def rounded(template: str, dtype: DType) -> str:
     return f"float({dtype.name}::nearest({template}))" if is_half(dtype) else template
 
 
+def unrounded(template: str, dtype: DType) -> str | None:
+    """Undoes `rounded`, if that made the template."""
+    start, end = rounded("{}", dtype).split("{}")
+    return template[len(start) : -len(end)] if end and template.startswith(start) else None
+
+
 def cast_template(source: DType, target: DType) -> str:
     if target == BOOL:
         return "{0} != 0"

@@ -74,12 +74,13 @@ def transpose(trace: Trace, x: Value, /, axes: Axes | None = None) -> Value:
     order = range(x.rank)[::-1] if axes is None else axes_of(axes, x.rank)
     if len(order) != x.rank:
         raise LoweringError(f"transpose needs all {x.rank} axes of {x}")
-    return permuted(x, order)
+    return permuted(trace.finish_product(x), order)
 
 
 def swapaxes(trace: Trace, x: Value, /, axis1: int, axis2: int) -> Value:
     first, second = axis_of(axis1, x.rank), axis_of(axis2, x.rank)
-    return permuted(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.rank)])
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(x.rank)]
+    return transpose(trace, x, tuple(order))
 
 
 def expand_dims(trace: Trace, x: Value, /, axis: Axes) -> Value:

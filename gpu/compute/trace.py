@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError, Statement
-from gpu.compute.values import Apply, Load, Value, is_hidden
+from gpu.compute.values import Apply, Load, Reshape, Value, is_hidden
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code
 from gpu.pipeline.expressions import Expression, integer
@@ -89,6 +90,8 @@ class Trace:
         """The names that are never negative."""
         self.tasks: list[Task] = []
         self.locals: dict[str, Value] = {}
+        self.products: set[str] = set()
+        """The temporaries that the kernels of products store."""
         self._readers: dict[str, dict[str, None]] = defaultdict(dict)
         self._statements: list[Statement] = []
         self._requires: dict[Requirement, None] = {}
@@ -163,6 +166,24 @@ class Trace:
         follows_kernel = any(map(is_hidden, value.reads))
         costly = follows_kernel or value.weight > MAX_WEIGHT // 4
         return self.spill(value) if costly and not value.is_view else value
+
+    def finish_product(self, value: Value) -> Value:
+        """Stores elementwise work on a product, while the product's own kernel can still do it."""
+        if value.is_view or not self._follows_product(value):
+            return value
+        if isinstance(value, Apply) and value.operation == "cast":
+            [source] = value.operands
+            if source.dtype.itemsize < value.dtype.itemsize:  # Fewer bytes will do.
+                return replace(value, operands=(self.finish_product(source),))
+        stored = self.spill(value)
+        self.products |= stored.reads
+        return stored
+
+    def _follows_product(self, value: Value) -> bool:
+        if self.products.isdisjoint(value.reads) or not isinstance(value, Apply | Reshape):
+            return isinstance(value, Load) and value.tensor in self.products
+        whole = (each for each in value.children() if elements(each.shape) == elements(value.shape))
+        return any(map(self._follows_product, whole))
 
     def bind(self, name: str, value: Value) -> None:
         self.locals[name] = value

@@ -69,6 +69,7 @@ def stretched(trace: Trace, value: Value, shape: Shape) -> Value:
 
 def index(trace: Trace, value: Value, subscripts: Sequence[Subscript]) -> Value:
     """`value[subscripts]`."""
+    value = trace.finish_product(value)
     gathers = [s for s in subscripts if isinstance(s, Value) and s.exact is None]
     gathered = broadcast(trace, gathers) if gathers else ()
     # NumPy puts the axes of the ids where they stood if they stood together, else in front.

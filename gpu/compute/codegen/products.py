@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpu.compute.codegen.module import indent
 from gpu.compute.codegen.rows import MAX_HELD_ELEMENTS, RowCode, declare_row, is_constant
 from gpu.compute.codegen.runs import SINGLE, Changes, Run, best_run
-from gpu.compute.codegen.writer import Context, Local, Use, Writer, boolean, closure
+from gpu.compute.codegen.writer import Context, Local, Use, Writer, boolean, closure, stored
 from gpu.compute.forms import FewRows, Form, PlainTiles, TensorCores, fitted
 from gpu.compute.geometry import starts_next
 from gpu.compute.kernels import Factor, Product, Rows
@@ -116,6 +117,7 @@ def launch(context: Context, stage: Stage, form: Form, norm: Joined | None) -> K
     )
     sizes = ", ".join(map(writer.size, (left.size, right.size, kernel.depth)))
     body = [f"const Tile<Index, {form.rows}, {form.columns}> tile({sizes});"]
+    body += _prefetches(writer, stage, right, form)
     if norm:
         body += _begin_with_norm(writer, norm, stage, form, shared, wait)
         headers.append("rows")
@@ -129,6 +131,20 @@ def launch(context: Context, stage: Stage, form: Form, norm: Joined | None) -> K
     return writer.launch(
         kind, body, (blocks,), form.threads, shared=shared + norm_bytes, headers=headers
     )
+
+
+def _prefetches(writer: Writer, stage: Stage, right: Factor, form: Form) -> list[str]:
+    """Starts the constants that the last step needs, such as a bias, on their way to the cache."""
+    loads = [
+        load
+        for load in loads_in(roots_of(stage.stores.values()))
+        if load.variables == {right.side} and is_constant(load, writer.catalogue)
+    ]
+    lines = writer.declarations(load.address for load in loads)
+    lines += [f"prefetch({writer.address_of(load)});" for load in loads]
+    test = f"threadIdx.x < {form.columns} && {right.side} < tile.width"
+    head = f"if (const Index {right.side} = tile.left + threadIdx.x; {test}) {{"
+    return [head, *indent(lines), "}"] if loads else []
 
 
 def _fetched_run(side: Factor, dtype: DType) -> Run:
@@ -166,9 +182,9 @@ def operand_lines(writer: Writer, term: Term, dtype: DType, run: Run, *, lazy: b
         lines = writer.declarations([term.address])
         if not lazy or term.tensor in writer.locals:
             return [*lines, f"return {writer.load_run(term, changes)};"]
-        stored = f"Stored<{element}, {boolean(changes.is_aligned(term.address))}>"
-        return [*lines, f"return {stored}{{{writer.address_of(term)}}};"]
-    use = Use(f"run[{{slot}}] = {writer.as_stored(dtype, '{0}')};", (term,))
+        kind = f"Stored<{element}, {boolean(changes.is_aligned(term.address))}>"
+        return [*lines, f"return {kind}{{{writer.address_of(term)}}};"]
+    use = stored(dtype, term).assigned_to("run[{slot}]")
     return [f"Run<{element}, {run.length}> run;", *writer.block({}, [use], run), "return run;"]
 
 

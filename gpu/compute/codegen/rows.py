@@ -15,7 +15,7 @@ from gpu.compute.operations import held_as, stored_as
 from gpu.compute.scratch import Workspace
 from gpu.compute.sizes import power_of_two
 from gpu.compute.stages import Stage, roots_of
-from gpu.compute.terms import Element, Fold, Operand, Term, loads_in, raises_alarms, reachable
+from gpu.compute.terms import Atom, Element, Fold, Operand, Term, Variable, loads_in, raises_alarms, reachable
 from gpu.compute.trace import Catalogue
 from gpu.pipeline.expressions import ONE, Expression, cdiv, integer, minimum
 from gpu.pipeline.model import Reference, Step
@@ -84,6 +84,8 @@ class RowCode:
             stores = self._per_element if number == self.passes else {}
             lines += [each, *indent(writer.block(stores, uses, self.run, held)), "});"]
             lines += self._combine(names, lanes, grid)
+            if number < self.passes:
+                lines += writer.hoist(self._of_totals_alone(number))
         if self._stage.loads & self._per_row.keys():
             lines.append("__syncthreads();  // The row's other threads read what is stored next.")
         if self._per_row:
@@ -99,6 +101,17 @@ class RowCode:
 
     def _folds_of(self, number: int) -> list[Fold]:
         return [fold for fold in self._folds if fold.passes == number]
+
+    def _of_totals_alone(self, passes: int) -> list[Term]:
+        """Arithmetic on the totals so far, which is the same for a whole row and always safe."""
+        known: dict[Term, bool] = {}
+        for term in self._terms:
+            if isinstance(term, Fold | Atom):
+                if term.passes <= passes and not isinstance(term, Variable):
+                    known[term] = False
+            elif all(operand in known for operand in term.operands):
+                known[term] = True
+        return [term for term, is_arithmetic in known.items() if is_arithmetic]
 
     def _accumulate(self, fold: Fold, name: str) -> tuple[str, Use]:
         """The accumulator's declaration, and the line that adds an element to it."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpu.compute.codegen.module import Function, Module, indent
 from gpu.compute.codegen.runs import SINGLE, Change, Changes, Run
 from gpu.compute.kernels import Store
-from gpu.compute.operations import held_as, is_half, stored_as
+from gpu.compute.operations import held_as, is_half, stored_as, unrounded
 from gpu.compute.scratch import Scratch, Workspace
 from gpu.compute.stages import Stage, roots_of
 from gpu.compute.terms import (
@@ -67,6 +67,17 @@ class Use(NamedTuple):
     template: str
     operands: tuple[Operand, ...]
 
+    def assigned_to(self, target: str) -> Use:
+        return self._replace(template=f"{target} = {self.template};")
+
+
+def stored(dtype: DType, term: Term) -> Use:
+    """A term as memory holds it. One that ends by rounding to 16 bits is not rounded again."""
+    if not is_half(dtype):
+        return Use("{0}", (term,))
+    inner = unrounded(term.template, dtype)
+    return Use(f"{dtype.name}::nearest({inner or '{0}'})", term.operands if inner else (term,))
+
 
 class Writer:
     """Writes one kernel. A parameter is made when the body first needs it."""
@@ -89,6 +100,7 @@ class Writer:
         self._parameters: dict[Hashable, tuple[str, str, Argument]] = {}
         self._counts: dict[str, int] = {}
         self._names: dict[Term, str] = {}
+        self._hoisted: set[Term] = set()
         self._along: Changes | None = None
         """Set while the lines are those for one element of a run."""
 
@@ -104,15 +116,17 @@ class Writer:
         A run has `count` elements. `held` names the runs that are in registers already.
         """
         runs = dict(held or {})
-        roots = [*roots_of(stores.values()), *(each for use in uses for each in use.operands)]
+        values = {name: stored(self._dtype(name), store.term) for name, store in stores.items()}
+        roots: list[Operand] = [store.address for store in stores.values()]
+        roots += [operand for use in (*values.values(), *uses) for operand in use.operands]
         changes = Changes(run, reachable(roots))
-        terms = reachable(roots, through_folds=False, known=runs)
-        terms = [term for term in terms if not isinstance(term, Atom | Fold)]
+        terms = reachable(roots, through_folds=False, known={*runs, *self._hoisted})
+        terms = [t for t in terms if not isinstance(t, Atom | Fold) and t not in self._hoisted]
         lines = [self._declare(term) for term in terms if changes.of(term) is not Change.OTHER]
         if run.length == 1:
             lines += [self._use(use, "0") for use in uses]
             for tensor, store in stores.items():
-                value = self.as_stored(self._dtype(tensor), self.spell(store.term))
+                value = self._use(values[tensor], "0")
                 places = self._destinations(tensor, self.spell(store.address))
                 lines += [f"{test}{pointer}[{index}] = {value};" for test, pointer, index in places]
             return lines
@@ -124,8 +138,8 @@ class Writer:
         uses = list(uses)
         after: list[str] = []
         for tensor, store in stores.items():
-            declared, filled, stored = self._store_run(tensor, store, changes)
-            lines, uses, after = lines + declared, uses + filled, after + stored
+            declared, filled, last = self._store_run(tensor, store, values[tensor], changes)
+            lines, uses, after = lines + declared, uses + filled, after + last
         self._along = changes
         each = [self._declare(t, runs.get(t)) for t in terms if changes.of(t) is Change.OTHER]
         each += [self._use(use, "slot") for use in uses]
@@ -136,26 +150,26 @@ class Writer:
         return [*lines, "#pragma unroll", loop, *indent(each), "}", *after]
 
     def _store_run(
-        self, tensor: str, store: Store, changes: Changes
+        self, tensor: str, store: Store, value: Use, changes: Changes
     ) -> tuple[list[str], list[Use], list[str]]:
         """What comes before, in and after the loop over a run's elements."""
         dtype, length, result = self._dtype(tensor), changes.run.length, self.fresh("result")
         declared = [f"Run<{stored_as(dtype)}, {length}> {result};"]
-        filled = [Use(f"{result}[{{slot}}] = {self.as_stored(dtype, '{0}')};", (store.term,))]
+        filled = [value.assigned_to(f"{result}[{{slot}}]")]
         if changes.of(store.address) is Change.BY_ONE:
             call = f"store<{boolean(changes.is_aligned(store.address))}>"
-            stored = [
+            last = [
                 f"{test}{call}({pointer} + ({index}), {result}, count);"
                 for test, pointer, index in self._destinations(tensor, self.spell(store.address))
             ]
-            return declared, filled, stored
-        stored = []
+            return declared, filled, last
+        last = []
         for test, pointer, index in self._destinations(tensor, "{0}"):
             places = self.fresh("places")
             declared.append(f"Run<Index, {length}> {places};")
             filled.append(Use(f"{places}[{{slot}}] = {index};", (store.address,)))
-            stored.append(f"{test}scatter({pointer}, {places}, {result}, count);")
-        return declared, filled, stored
+            last.append(f"{test}scatter({pointer}, {places}, {result}, count);")
+        return declared, filled, last
 
     def load_run(self, load: Element, changes: Changes) -> str:
         aligned = boolean(changes.is_aligned(load.address))
@@ -169,8 +183,11 @@ class Writer:
         terms = reachable(roots, through_folds=False)
         return [self._declare(term) for term in terms if not isinstance(term, Atom | Fold)]
 
-    def as_stored(self, dtype: DType, text: str) -> str:
-        return f"{dtype.name}::nearest({text})" if is_half(dtype) else text
+    def hoist(self, terms: Iterable[Term]) -> list[str]:
+        """Lines that work out `terms` once, for all the blocks that follow."""
+        fresh = [term for term in terms if term not in self._hoisted]
+        self._hoisted.update(fresh)
+        return [self._declare(term) for term in fresh]
 
     def _declare(self, term: Term, run: str | None = None) -> str:
         if isinstance(term, Element):

@@ -41,13 +41,14 @@ template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN> str
     __device__ void attend(void* partials, uint32* tickets, Queries queries, Keys keys, Score score,
                            Values values, Finish finish) const {
         const int team = threadIdx.x / LANES, sharers = TEAMS / abreast;
+        const int splits = partials ? gridDim.y : 1, split = partials ? blockIdx.y : 0;
         const Index row = min(top + team % abreast, height - 1);
         Real query[DEEP][RUN] = {}, totals[WIDE][RUN] = {};
         each<DEPTH>(queries, row, [&](int n, int slot, Real q) { query[n][slot] = q; });
 
         RunningSoftmax<Real> softmax;
 #pragma unroll 2
-        for (Index first = blockIdx.y * sharers; first < length; first += gridDim.y * sharers) {
+        for (Index first = split * sharers; first < length; first += splits * sharers) {
             const Index wanted = first + team / abreast, key = min(wanted, length - 1);
             Real product = 0, value[WIDE][RUN] = {};
             each<DEPTH>(keys, key, [&](int n, int slot, Real k) {
@@ -79,15 +80,15 @@ template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN> str
         }
         __syncthreads();
         int count = sharers;
-        if (gridDim.y > 1) {
-            Part* shared = static_cast<Part*>(partials) + blockIdx.x * gridDim.y * abreast;
+        if (splits > 1) {
+            Part* shared = static_cast<Part*>(partials) + blockIdx.x * splits * abreast;
             merge(parts, count, [&](int y, int col, RunningSoftmax<Real> all, Real total) {
-                Part& mine = shared[blockIdx.y * abreast + y];
+                Part& mine = shared[split * abreast + y];
                 mine.totals[col] = total;
                 if (col == 0) mine.softmax = all;
             });
             if (!finishes_last(tickets)) return;
-            parts = shared, count = gridDim.y;
+            parts = shared, count = splits;
         }
         merge(parts, count, [&](int y, int col, RunningSoftmax<Real> all, Real total) {
             finish(top + y, col, 1, {length ? total / all.sum : 0});
@@ -102,7 +103,7 @@ template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN> str
         for (int n = 0; n < cdiv(SIZE, STEP); ++n) {
             const int start = n * STEP + threadIdx.x % LANES * RUN;
             if (SIZE % STEP && start >= SIZE) break;
-            const int count = SIZE % RUN == 0 ? RUN : run_length<RUN>(start, SIZE);
+            const int count = run_length<RUN>(start, SIZE);
             const auto run = read(at, start, count);
 #pragma unroll
             for (int slot = 0; slot < RUN; ++slot)

@@ -85,11 +85,12 @@ template <class Index, Order ORDER, int THREADS, int RUN> struct Row {
 
     // Unrolled, so that `round` can pick registers in which the row is held.
     template <int ROUNDS, class Visit> __device__ void each(Visit visit) const {
+        if (!exists) return;
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round) {
             const Index col = (round * lanes + lane) * RUN;
             const bool full = (round + 1) * lanes * RUN <= columns;
-            if (exists && (full || col < columns)) visit(col, full ? RUN : count(col), round);
+            if (full || col < columns) visit(col, full ? RUN : count(col), round);
         }
     }
 

@@ -77,12 +77,11 @@ template <class T, int SIDE, int DEPTH, bool ALONG_K> struct Slab {
         constexpr int RUNS = LINES * LENGTH / RUN;
 #pragma unroll
         for (int round = 0; round < cdiv(RUNS, THREADS); ++round) {
-            const int run = round * THREADS + threadIdx.x;
+            const uint32 run = round * THREADS + threadIdx.x;
             if (RUNS % THREADS && run >= RUNS) break;
-            const int line = run / (LENGTH / RUN), along = run % (LENGTH / RUN) * RUN;
+            const uint32 line = run / (LENGTH / RUN), along = run % (LENGTH / RUN) * RUN;
             const Index at = first + (ALONG_K ? line : along), k = start + (ALONG_K ? along : line);
-            const Index extent = ALONG_K ? depth : size;
-            const int count = extent % RUN == 0 ? RUN : run_length<RUN>(ALONG_K ? k : at, extent);
+            const int count = ALONG_K ? run_length<RUN>(k, depth) : run_length<RUN>(at, size);
             if (at < size && k < depth) fetch(&lines[line][along], operand(at, k, count), count);
             else store<true>(&lines[line][along], Run<T, RUN>{}, RUN);
         }
@@ -118,11 +117,11 @@ template <int THREADS, int RUN, int PARTS, class Index, int ROWS, int COLUMNS, i
 __device__ void finish_tile(Tile<Index, ROWS, COLUMNS> tile, const float (*parts)[PITCH],
                             Finish finish) {
 #pragma unroll 1
-    for (int run = threadIdx.x; run < ROWS * COLUMNS / RUN; run += THREADS) {
-        const int y = run / (COLUMNS / RUN), x = run % (COLUMNS / RUN) * RUN;
+    for (uint32 run = threadIdx.x; run < ROWS * COLUMNS / RUN; run += THREADS) {
+        const uint32 y = run / (COLUMNS / RUN), x = run % (COLUMNS / RUN) * RUN;
         const Index row = tile.top + y, col = tile.left + x;
         if (row >= tile.height || col >= tile.width) continue;
-        const int count = tile.width % RUN == 0 ? RUN : run_length<RUN>(col, tile.width);
+        const int count = run_length<RUN>(col, tile.width);
         Run<float, RUN> totals = load<RUN, true>(&parts[y][x], count);
 #pragma unroll
         for (int part = 1; part < PARTS; ++part) {
@@ -152,11 +151,11 @@ struct TensorCoreProduct {
             Slab<T, COLUMNS, DEPTH, B::ALONG_K> b;
         };
         Stage* stages = reinterpret_cast<Stage*>(dynamic_shared);
-        const Index slabs = cdiv(tile.depth, DEPTH);
-        auto fetch_slab = [&](Index slab, bool of_a, bool of_b) {
+        const int slabs = cdiv(tile.depth, DEPTH);
+        auto fetch_slab = [&](int slab, bool of_a, bool of_b) {
             if (slab >= slabs) return;
-            Stage& stage = stages[slab % STAGES];
-            const Index k = slab * DEPTH;
+            Stage& stage = stages[uint32(slab) % STAGES];
+            const Index k = Index(slab) * DEPTH;
             if (of_a) stage.a.template fill<THREADS>(left, tile.top, tile.height, k, tile.depth);
             if (of_b) stage.b.template fill<THREADS>(right, tile.left, tile.width, k, tile.depth);
         };
@@ -169,7 +168,7 @@ struct TensorCoreProduct {
         Patch patches[TALL][WIDE];
         // The first rounds only fetch, which keeps the operands' code in one place.
 #pragma unroll 1
-        for (Index slab = -AHEAD; slab < slabs; ++slab) {
+        for (int slab = -AHEAD; slab < slabs; ++slab) {
             if (slab >= 0) {
                 await_fetches<AHEAD - 1>();
                 __syncthreads();
@@ -177,7 +176,7 @@ struct TensorCoreProduct {
             fetch_slab(slab + AHEAD, slab >= 0 || !A::EARLY, slab >= 0 || !B::EARLY);
             commit_fetches();
             if (slab < 0) continue;
-            const Stage& stage = stages[slab % STAGES];
+            const Stage& stage = stages[uint32(slab) % STAGES];
 #pragma unroll
             for (int step = 0; step < DEPTH / SPLIT; step += STEP) {
                 const int k = part * (DEPTH / SPLIT) + step;

@@ -13,6 +13,10 @@ __device__ __forceinline__ void await_inputs(bool start_next) {
 #endif
 }
 
+__device__ inline void prefetch(const void* constant) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(constant)));
+}
+
 // Whether this is the last block of those along y to get here. It then sees what the others wrote.
 __device__ inline bool finishes_last(uint32* tickets) {
     __threadfence();
@@ -40,12 +44,12 @@ template <class T, int N> struct Run {
 };
 
 template <int N, class Index> __device__ int run_length(Index start, Index size) {
-    return size - start < N ? size - start : N;
+    return size % N == 0 || size - start >= N ? N : size - start;  // A declared size settles it.
 }
 
-// The widest access that moves a run of so many bytes.
-template <int BYTES> struct Access { using Word = uint4; };
-template <> struct Access<8> { using Word = uint2; };
+// The widest access that moves a run of so many bytes. The compiler may take a vector type apart.
+template <int BYTES> struct Access { using Word = __int128; };
+template <> struct Access<8> { using Word = uint64; };
 template <> struct Access<4> { using Word = uint32; };
 template <> struct Access<2> { using Word = uint16; };
 

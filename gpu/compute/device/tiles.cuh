@@ -118,7 +118,7 @@ template <class T, int DEPTH, int RUN, int HELD, bool ALONG_K, bool EARLY> struc
             for (int n = 0; n < HELD; ++n) {
                 const int k = first + n * STEP + y * DEEP;
                 if (DEPTH % (HELD * STEP) == 0 || k < DEPTH)
-                    visit(n, k, DEPTH % DEEP == 0 ? DEEP : run_length<DEEP>(k, DEPTH));
+                    visit(n, k, run_length<DEEP>(k, DEPTH));
             }
         };
         decltype(right(0, 0, 0)) held[HELD];
