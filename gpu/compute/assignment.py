@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from gpu.compute.batching import RowCheck
 from gpu.compute.elementwise import cast, loop_types, same_size
 from gpu.compute.evaluate import subscripted, tensor_of
 from gpu.compute.operations import OPERATIONS
@@ -17,13 +18,24 @@ from gpu.pipeline.expressions import ONE, names_in
 from gpu.pipeline.model import Tensor, spell
 
 
-def run(trace: Trace, statements: Sequence[Statement], outliving: Container[str]) -> list[Task]:
-    """`outliving` has the undeclared names that are needed outside the run that assigns them."""
+def run(
+    trace: Trace,
+    statements: Sequence[Statement],
+    outliving: Container[str],
+    shown: Container[Statement],
+    rows: RowCheck | None,
+) -> list[Task]:
+    """Returns the tasks that carry out the statements.
+
+    `outliving` has the undeclared names that are needed outside the run that assigns them. After a
+    statement in `shown`, its temporary is also stored in a buffer of that name.
+    """
     uses = _count_uses(statements)
     left: dict[str, int] = {}
     for statement, used in zip(statements, uses, strict=True):
         with blaming(statement.step, statement.text):
             trace.begin(statement)
+            done = len(trace.tasks)
             value = tensor_of(trace, statement.value)
             name = statement.target
             is_local = name not in trace.catalogue.tensors and name not in outliving
@@ -43,6 +55,13 @@ def run(trace: Trace, statements: Sequence[Statement], outliving: Container[str]
                     trace.catalogue.pass_on_kept_axes(value, value := trace.finish_product(value))
                 shared = used > 1 and len(value.reads) > 1 and not value.is_view
                 trace.bind(name, trace.spill(value) if shared else value)
+            if is_local and statement in shown:
+                _show(trace, name, value if target is None else _whole(target))
+            if rows:
+                for task in trace.tasks[done:]:
+                    rows.task(task)
+                if value.exact is None:  # A size may still be used for a shape alone.
+                    rows.value(value)
     return trace.finish()
 
 
@@ -62,13 +81,22 @@ def _check_assignable(trace: Trace, name: str) -> None:
         raise LoweringError(f"'{name}' is a scalar, a dim or a loop variable, and cannot change")
 
 
+def _whole(target: Value) -> Load:
+    while isinstance(target, View):
+        target = target.source
+    assert isinstance(target, Load)
+    return target
+
+
+def _show(trace: Trace, name: str, value: Value) -> None:
+    if names_in(value.shape) & trace.variables:
+        raise LoweringError(f"'{name}' cannot be shown, as its shape changes from round to round")
+    _store(trace, _whole_target(trace, name, value), value)
+
+
 def _store(trace: Trace, target: Value, value: Value) -> None:
-    whole = target
-    while isinstance(whole, View):
-        whole = whole.source
-    assert isinstance(whole, Load)
     value = stretched(trace, cast(trace, value, target.dtype), target.shape)
-    trace.store(whole.tensor, target, value, owner=trace.statement.target)
+    trace.store(_whole(target).tensor, target, value, owner=trace.statement.target)
 
 
 def _whole_target(trace: Trace, name: str, value: Value) -> Load:

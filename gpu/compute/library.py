@@ -52,6 +52,7 @@ class LibraryCall:
             batch=kernel.batches,
             tf32=catalogue.tf32 and kernel.first.dtype == FLOAT32,
             overwrites=overwrites,
+            statement=first.statements[-1].text,
         )
         stored = {target.tensor}.union(*(each.stores for each in (*self.before, *self.after)))
         shapes = (catalogue.ceiling(catalogue.tensors[name].shape) for name in stored)

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from gpu.compute import assignment
 from gpu.compute.attention import fuse_attention
+from gpu.compute.batching import RowCheck
 from gpu.compute.codegen.module import Module
 from gpu.compute.codegen.writer import Context
 from gpu.compute.fusion import fuse
@@ -37,12 +38,18 @@ from gpu.pipeline.model import (
 from gpu.pipeline.problems import Problems, child, did_you_mean
 
 
-def lower(parsed: Parsed, device: DeviceInfo, read_only: frozenset[str]) -> Parsed:
+def lower(
+    parsed: Parsed,
+    device: DeviceInfo,
+    read_only: frozenset[str],
+    shown: frozenset[str] = frozenset(),
+) -> Parsed:
     """Replaces the `compute` steps. No other kind of step writes the constants in `read_only`.
 
+    Each temporary in `shown` becomes a buffer, with the value of the last statement to assign it.
     Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name.
     """
-    return _Lowering(parsed, device, read_only).run()
+    return _Lowering(parsed, device, read_only, shown).run()
 
 
 def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
@@ -55,14 +62,19 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
 
 
 class _Lowering:
-    def __init__(self, parsed: Parsed, device: DeviceInfo, read_only: frozenset[str]) -> None:
+    def __init__(
+        self, parsed: Parsed, device: DeviceInfo, read_only: frozenset[str], shown: frozenset[str]
+    ) -> None:
         self._parsed = parsed
         self._statements = {
             step.pointer: statements_of(step)
             for step in walk(parsed.steps)
             if isinstance(step, ComputeStep)
         }
-        self._targets = {each.target for step in self._statements.values() for each in step}
+        last = {each.target: each for step in self._statements.values() for each in step}
+        self._targets = frozenset(last)
+        self._shown = {last[name] for name in shown & self._targets}
+        self._rows = RowCheck(parsed.batch.dim) if parsed.batch and not shown else None
         scalars = {name: entry for name, entry in parsed.inputs.items() if entry.shape is None}
         self._catalogue = Catalogue(
             dict(parsed.tensors),
@@ -71,6 +83,7 @@ class _Lowering:
             read_only - self._targets,
             device,
             parsed.tf32,
+            frozenset(),
         )
         self._naturals = self._catalogue.dims | {
             name
@@ -160,7 +173,9 @@ class _Lowering:
         """A run of steps, alone or as the whole body of `loop`."""
         catalogue, variables = self._catalogue, _inside(loop, outside)
         trace = Trace(catalogue, variables, self._naturals)
-        tasks = assignment.run(trace, self._statements_in(run), self._outliving)
+        tasks = assignment.run(
+            trace, self._statements_in(run), self._outliving, self._shown, self._rows
+        )
         with blaming(run[0], self._statements[run[0].pointer][0].text):
             tasks = list(reduce_narrow_products(fuse_attention(tasks, catalogue), catalogue))
             sweeps = Sweeps(tasks, loop.count if loop else ONE, variables, catalogue)

@@ -17,7 +17,7 @@ from gpu.compute.elementwise import (
     same_size,
     where,
 )
-from gpu.compute.sizes import at_least_zero, elements
+from gpu.compute.sizes import at_least_zero, elements, ratio
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
 from gpu.compute.values import (
@@ -54,6 +54,7 @@ def _reshape(trace: Trace, x: Value, /, shape: Shape) -> Value:
         # Sizes on both sides cancel, so that the one left over is plain.
         old, new = Counter(x.shape), Counter(given)
         rest = product((old - new).elements()) // maximum(product((new - old).elements()), 1)
+        rest = ratio(x.shape, given) or rest
         shape = tuple(rest if size.constant == -1 else size for size in shape)
     wanted = elements(shape)
     trace.require(total, wanted, wanted, f"the number of elements of {x}", x.name)

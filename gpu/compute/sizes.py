@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 from gpu.pipeline.expressions import (
@@ -46,6 +47,25 @@ def power_of_two(at_least: Operand) -> Expression:
 def is_multiple(value: Expression, unit: int) -> bool:
     """True only if it can be seen whatever the names stand for."""
     return all(coefficient % unit == 0 for _, coefficient in value.terms)
+
+
+def quotient(dividend: Expression, divisor: Expression) -> Expression | None:
+    """Known only if they are equal, or if the divisor is one term that goes into every other."""
+    if dividend == divisor or len(divisor.terms) != 1:
+        return ONE if dividend == divisor else None
+    [(by, scale)], total = divisor.terms, ZERO
+    for factors, coefficient in dividend.terms:
+        if coefficient % scale or Counter(by) - Counter(factors):
+            return None
+        left = tuple((Counter(factors) - Counter(by)).elements())
+        total += Expression(((left, coefficient // scale),))
+    return total
+
+
+def ratio(sizes: Sequence[Expression], divisors: Sequence[Expression]) -> Expression | None:
+    """The product of `sizes` over that of `divisors`, if it is known to be exact."""
+    above, below = Counter(sizes), Counter(divisors)
+    return quotient(product((above - below).elements()), product((below - above).elements()))
 
 
 def may_be_huge(value: Expression) -> bool:

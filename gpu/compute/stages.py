@@ -21,6 +21,8 @@ from gpu.pipeline.model import (
     WhileStep,
 )
 
+_MAX_QUOTES = 16
+
 
 @dataclass(eq=False)
 class Stage:
@@ -44,6 +46,10 @@ class Stage:
     @property
     def overwrites(self) -> frozenset[str]:
         return frozenset(name for name, store in self.stores.items() if store.whole) - self.loads
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [statement for task in self.kernel.tasks for statement in task.statements]
 
     @property
     def statement(self) -> Statement:
@@ -104,6 +110,14 @@ def stage_of(node: Node) -> Stage | None:
 
 def stages_in(nodes: Iterable[Node]) -> list[Stage]:
     return [stage for node in nodes_in(nodes) if (stage := stage_of(node))]
+
+
+def quotes(stages: Iterable[Stage]) -> list[str]:
+    """The text of the statements that they carry out, cut short if those are many."""
+    distinct = {id(each): each.text for stage in stages for each in stage.statements}
+    texts = list(distinct.values())
+    left_out = len(texts) - _MAX_QUOTES
+    return texts if left_out <= 0 else [*texts[:_MAX_QUOTES], f"and {left_out} more"]
 
 
 def roots_of(stores: Iterable[Store]) -> list[Operand]:

@@ -51,6 +51,7 @@ class Catalogue:
     """The tensors that no step writes, which a kernel may read before it waits for its inputs."""
     device: DeviceInfo
     tf32: bool
+    state: frozenset[str]
     alarms: dict[tuple[str, str], tuple[int, Alarm]] = field(default_factory=dict)
     undeclared: set[str] = field(default_factory=set)
     """The targets that became buffers, because they outlive their run of steps."""

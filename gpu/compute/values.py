@@ -122,7 +122,7 @@ class Apply(Value):
     alarm: int | None = None
     """The alarm that the template may raise. It gets that as a last operand."""
     operation: str = ""
-    """Its name in `OPERATIONS`, or `cast`, for those who look for a pattern."""
+    """Its name in `OPERATIONS`, or another such as `cast`, for those who look for a pattern."""
 
     def children(self) -> tuple[Value, ...]:
         return self.operands

@@ -123,7 +123,11 @@ def _pick(trace: Trace, value: Value, axis: int, at: Value) -> Pick:
     # A kernel reads position 0 in place of a bad id, so there must be one.
     trace.require(size, minimum(elements(at.shape), 1), None, what, value.name)
     alarm = trace.alarm(at, f"ids from {-size} to {size - 1} for {what}", "one outside that range")
-    return Pick(ids=Apply(INT64, at.shape, "checked_id({0}, {1}, {2})", (at, count(size)), alarm))
+    return Pick(
+        ids=Apply(
+            INT64, at.shape, "checked_id({0}, {1}, {2})", (at, count(size)), alarm, "check ids"
+        )
+    )
 
 
 def _blame(trace: Trace, at: Value, value: Value) -> str:

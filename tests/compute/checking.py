@@ -19,9 +19,11 @@ def pipeline(inputs, outputs, *lines, **sections):
     return {"inputs": inputs, "outputs": outputs, "steps": steps, **sections}
 
 
-def lower_document(document):
+def lower_document(document, shown=()):
     parsed = parse(document, blob_path=lambda digest: None, max_depth=8)
-    return lower(parsed, select_devices(["software"])[0], frozenset(parsed.constants))
+    return lower(
+        parsed, select_devices(["software"])[0], frozenset(parsed.constants), frozenset(shown)
+    )
 
 
 def kernels(server, name, **dims):

@@ -92,6 +92,18 @@ def test_heads_are_joined_without_a_copy(server):
     assert kernels(server, name) == [PLAIN, "cublas", "elementwise"]
 
 
+def test_a_bias_stays_with_its_product_when_heads_are_split(server):
+    lines = [
+        "p = (x @ w + c).reshape(b, s, 3, 2, -1).transpose(2, 0, 3, 1, 4)",
+        "r0 = softmax(p[0] @ p[1].mT / 64) @ p[2]",
+    ]
+    inputs, constants = {"x": "float16[b, s, 40]"}, {"w": "float16[40, 96]", "c": "float16[96]"}
+    name = check(
+        server, inputs, lines, [{"b": 2, "s": 21}], exact=False, whole=True, constants=constants
+    )
+    assert kernels(server, name) == ["matmul_tensor_cores", TENSOR_CORES]
+
+
 @pytest.mark.parametrize(
     "lines",
     [

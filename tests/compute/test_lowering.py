@@ -8,6 +8,7 @@ from gpu.compute.evaluate import ALIASES
 from gpu.compute.functions import FUNCTIONS
 from gpu.compute.operations import OPERATIONS
 from gpu.errors import Code, Failure
+from gpu.pipeline.model import spell
 from tests.compute.checking import lower_document, pipeline
 from tests.harness import ROOT
 
@@ -120,6 +121,20 @@ def test_long_chains_neither_recurse_nor_blow_up(line):
     short, long = (lowered("t = x", *[line] * count, "y = t") for count in (150, 600))
     assert len(long.steps) <= 5 * len(short.steps)
     assert len(long.generated) <= 5 * len(short.generated)
+
+
+def test_a_kernel_quotes_its_statements():
+    [step] = lowered("t = x * 2", "y = t + 1").steps
+    assert step.statement == "t = x * 2; y = t + 1"
+
+
+def test_temporaries_that_are_shown_become_buffers():
+    lines = "t = x[0]; t = int8(x.T); t[0] = 1; c = 2.5", "y = t.T * c"
+    parsed = lower_document(pipeline(INPUTS, {"y": "float32[n, 4]"}, *lines), shown="tc")
+    assert {name: spell(*parsed.buffers[name]) for name in "tc"} == {
+        "t": "int8[4, n]",
+        "c": "float64[1]",
+    }
 
 
 def test_a_long_sum_is_one_expression():

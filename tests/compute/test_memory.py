@@ -64,7 +64,9 @@ def ptx_of(compiler, *args):
 @pytest.mark.host
 def test_a_declared_row_is_read_once_16_bytes_at_a_time(compiler):
     ptx = ptx_of(compiler, {"x": "float16[n, 4096]"}, {"y": "float16[n, 4096]"}, "y = softmax(x)")
-    assert re.findall(r"\b(ld|st)\.global\.(v\d)?", ptx) == [("ld", "v4")] * 2 + [("st", "v4")] * 2
+    accesses = re.findall(r"\b(ld|st)\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
+    bits = [(kind, int(lanes or 1) * int(each)) for kind, lanes, each in accesses]
+    assert bits == [("ld", 128)] * 2 + [("st", 128)] * 2
 
 
 @pytest.mark.host

@@ -13,7 +13,6 @@ from gpu.pipeline.expressions import ONE, ZERO
 from gpu.pipeline.model import Argument, KernelStep, Origin, Requirement, Scalar, Step
 
 _WIDTH = 100
-_MAX_QUOTES = 16
 _HEADERS = (
     *("scalars", "halves", "threads", "loops", "rows", "tiles"),
     *("tensor_cores", "attention", "tensor_core_attention"),
@@ -80,12 +79,9 @@ def _header(name: str) -> str:
 
 
 def _define(name: str, function: Function) -> str:
-    quotes = list(function.quotes[:_MAX_QUOTES])
-    if left_out := len(function.quotes) - len(quotes):
-        quotes.append(f"and {left_out} more")
     legend = (f"{n} = {a.name if isinstance(a, Scalar) else a!s}" for n, a in function.legend)
     lines = [
-        *map(_comment, [*quotes, *indent(_wrap(legend))]),
+        *map(_comment, [*function.quotes, *indent(_wrap(legend))]),
         f'extern "C" __global__ void __launch_bounds__({function.threads}) {name}(',
         "\n".join(indent(_wrap(function.parameters))) + ") {",
         *indent(function.body),

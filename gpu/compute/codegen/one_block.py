@@ -108,7 +108,8 @@ class _OneBlock:
         before, after, used = [], [], 0
         for tensor, size in sorted(sizes.items(), key=lambda item: item[1]):
             dtype = catalogue.tensors[tensor].dtype
-            if not 0 < size <= 2 * ONE_BLOCK or used + size * dtype.itemsize > room:
+            fits = 0 < size <= 2 * ONE_BLOCK and used + size * dtype.itemsize <= room
+            if not fits or tensor in writer.marked:
                 continue
             name, element = writer.fresh("local"), stored_as(dtype)
             writer.locals[tensor] = Local(name)

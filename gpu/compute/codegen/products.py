@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu.compute.codegen.module import indent
 from gpu.compute.codegen.rows import MAX_HELD_ELEMENTS, RowCode, declare_row, is_constant
 from gpu.compute.codegen.runs import SINGLE, Changes, Run, best_run
-from gpu.compute.codegen.writer import Context, Local, Use, Writer, boolean, closure, stored
+from gpu.compute.codegen.writer import Context, Local, Writer, boolean, closure, stored
 from gpu.compute.forms import FewRows, Form, PlainTiles, TensorCores, fitted
 from gpu.compute.geometry import starts_next
 from gpu.compute.kernels import Factor, Product, Rows

@@ -15,7 +15,17 @@ from gpu.compute.operations import held_as, stored_as
 from gpu.compute.scratch import Workspace
 from gpu.compute.sizes import power_of_two
 from gpu.compute.stages import Stage, roots_of
-from gpu.compute.terms import Atom, Element, Fold, Operand, Term, Variable, loads_in, raises_alarms, reachable
+from gpu.compute.terms import (
+    Atom,
+    Element,
+    Fold,
+    Operand,
+    Term,
+    Variable,
+    loads_in,
+    raises_alarms,
+    reachable,
+)
 from gpu.compute.trace import Catalogue
 from gpu.pipeline.expressions import ONE, Expression, cdiv, integer, minimum
 from gpu.pipeline.model import Reference, Step

@@ -11,7 +11,8 @@ from gpu.compute.codegen.runs import SINGLE, Change, Changes, Run
 from gpu.compute.kernels import Store
 from gpu.compute.operations import held_as, is_half, stored_as, unrounded
 from gpu.compute.scratch import Scratch, Workspace
-from gpu.compute.stages import Stage, roots_of
+from gpu.compute.sizes import elements
+from gpu.compute.stages import Stage, quotes
 from gpu.compute.terms import (
     AlarmNumber,
     Atom,
@@ -29,9 +30,22 @@ from gpu.compute.terms import (
 from gpu.compute.trace import Catalogue
 from gpu.compute.values import INT64
 from gpu.pipeline.expressions import ONE, ZERO, Expression, Factor, integer, names_in
-from gpu.pipeline.model import STATUS, Argument, KernelStep, Origin, Reference, Scalar, Shape, Step
+from gpu.pipeline.model import (
+    STATUS,
+    Argument,
+    KernelStep,
+    Origin,
+    Reference,
+    Scalar,
+    Shape,
+    Step,
+    marks_of,
+)
+from gpu.pipeline.plan import PIECE
 from gpu.pipeline.types import INTEGER_RANGES, DType
 
+_SMALL_STATE = 16 << 10
+"""Up to this many bytes, a state tensor is as quickly committed whole."""
 _SIZE_OPERATIONS = {
     **{sign: f"({{}} {sign} {{}})" for sign in "*&|^"},
     "**": "power<int64>({}, {})",
@@ -94,6 +108,8 @@ class Writer:
         self.folds: dict[Term, str] = {}
         self._stages = stages
         self._written = {tensor for stage in stages for tensor in stage.stores}
+        self.marked = frozenset(filter(self._is_marked, self._written & self.catalogue.state))
+        """The state tensors whose stores it notes, so that a commit need not compare them."""
         self._variables = frozenset[str]().union(*(stage.variables for stage in stages))
         tasks = [task for stage in stages for task in stage.kernel.tasks]
         self._narrow = all(t.value.fits_32_bits and t.target.fits_32_bits for t in tasks)
@@ -103,6 +119,20 @@ class Writer:
         self._hoisted: set[Term] = set()
         self._along: Changes | None = None
         """Set while the lines are those for one element of a run."""
+
+    def _is_marked(self, tensor: str) -> bool:
+        size = (
+            elements(self.catalogue.tensors[tensor].shape) * self._dtype(tensor).itemsize
+        ).constant
+        stores = (stage.stores.get(tensor) for stage in self._stages)
+        return (size or 0) > _SMALL_STATE and not any(store and store.whole for store in stores)
+
+    def _marks(self, tensor: str, *indexes: str) -> list[str]:
+        if tensor not in self.marked:
+            return []
+        marks = self.parameter(("marks", tensor), "uint8*", "marks", Reference(marks_of(tensor)))
+        piece = PIECE // self._dtype(tensor).itemsize
+        return [f"{marks}[uint64({index}) / {piece}] = 1;" for index in indexes]
 
     def block(
         self,
@@ -129,6 +159,7 @@ class Writer:
                 value = self._use(values[tensor], "0")
                 places = self._destinations(tensor, self.spell(store.address))
                 lines += [f"{test}{pointer}[{index}] = {value};" for test, pointer, index in places]
+                lines += self._marks(tensor, self.spell(store.address))
             return lines
 
         for term in terms:
@@ -162,7 +193,11 @@ class Writer:
                 f"{test}{call}({pointer} + ({index}), {result}, count);"
                 for test, pointer, index in self._destinations(tensor, self.spell(store.address))
             ]
-            return declared, filled, last
+            start = self.spell(
+                store.address
+            )  # A run is shorter than a piece, so it is in two at most.
+            return declared, filled, last + self._marks(tensor, start, f"{start} + count - 1")
+        filled += [Use(line, (store.address,)) for line in self._marks(tensor, "{0}")]
         last = []
         for test, pointer, index in self._destinations(tensor, "{0}"):
             places = self.fresh("places")
@@ -353,14 +388,13 @@ class Writer:
     ) -> KernelStep:
         """Adds the kernel to the module, and returns the step that launches it."""
         ordered = sorted(self._parameters.values(), key=lambda p: ("*" not in p[0], p[1][:2]))
-        statements = (s for stage in self._stages for t in stage.kernel.tasks for s in t.statements)
         function = Function(
             kind,
             threads,
             parameters=tuple(f"{spelling} {name}" for spelling, name, _ in ordered),
             body=(f"using Index = {'int32' if self._narrow else 'int64'};", *body),
             headers=frozenset(headers),
-            quotes=list({id(statement): statement.text for statement in statements}.values()),
+            quotes=quotes(self._stages),
             legend=[(name, argument) for _, name, argument in ordered if name[-1].isdigit()],
         )
         if overwrites is None:
@@ -375,6 +409,7 @@ class Writer:
             block=(integer(threads),),
             shared=integer(shared),
             origin=Origin.GENERATED,
+            statement="; ".join(function.quotes),
             overwrites=frozenset(n for n in overwrites if ("tensor", n) in self._parameters),
         )
 
