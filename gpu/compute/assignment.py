@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import ast
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from gpu.compute.batching import RowCheck
 from gpu.compute.elementwise import cast, loop_types, same_size
-from gpu.compute.evaluate import subscripted, tensor_of
+from gpu.compute.evaluate import subscripted, tensor_of, tensors_of
 from gpu.compute.operations import OPERATIONS
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError, Statement, blaming
@@ -15,7 +16,14 @@ from gpu.compute.trace import Task, Trace
 from gpu.compute.values import Load, Value, View, is_hidden
 from gpu.compute.views import stretched
 from gpu.pipeline.expressions import ONE, names_in
-from gpu.pipeline.model import Tensor, spell
+from gpu.pipeline.model import ComputeStep, Tensor, spell
+
+
+def built(
+    step: ComputeStep, target: str, reads: Iterable[str], text: str, build: Callable[[Trace], Value]
+) -> Statement:
+    """`target = build(trace)`, which looks up no names but `reads`. Messages quote `text`."""
+    return Statement(step, target, (), build, frozenset(reads), text)
 
 
 def run(
@@ -36,7 +44,7 @@ def run(
         with blaming(statement.step, statement.text):
             trace.begin(statement)
             done = len(trace.tasks)
-            value = tensor_of(trace, statement.value)
+            value = _right_side(trace, statement)
             name = statement.target
             is_local = name not in trace.catalogue.tensors and name not in outliving
             _check_assignable(trace, name)
@@ -63,6 +71,18 @@ def run(
                 if value.exact is None:  # A size may still be used for a shape alone.
                     rows.value(value)
     return trace.finish()
+
+
+def _right_side(trace: Trace, statement: Statement) -> Value:
+    if not isinstance(statement.value, ast.expr):
+        return trace.lighten(statement.value(trace))
+    if statement.part is None:
+        return tensor_of(trace, statement.value)
+    place, count = statement.part
+    if place == 0:  # As locals, the parts keep their values when an earlier target is stored.
+        for at, part in enumerate(tensors_of(trace, statement.value, count)):
+            trace.bind(f"part {at}", part)
+    return trace.locals.pop(f"part {place}")
 
 
 def _count_uses(statements: Sequence[Statement]) -> list[int]:

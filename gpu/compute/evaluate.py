@@ -73,6 +73,17 @@ def tensor_of(trace: Trace, node: ast.expr) -> Value:
     return _tensor(_evaluate(trace, node))
 
 
+def tensors_of(trace: Trace, node: ast.expr, count: int) -> tuple[Value, ...]:
+    found = _evaluate(trace, node)
+    if not isinstance(found, tuple) or len(found) != count:
+        raise LoweringError(f"the right side is not {count} tensors")
+    return _tensors(found)
+
+
+def look_up(trace: Trace, name: str) -> Value:
+    return _tensor(_look_up(trace, name))
+
+
 def subscripted(trace: Trace, value: Value, node: ast.expr) -> Value:
     subscripts: list[views.Subscript] = []
     require_kept(trace, value)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import ast
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -43,13 +44,15 @@ def lower(
     device: DeviceInfo,
     read_only: frozenset[str],
     shown: frozenset[str] = frozenset(),
+    built: Mapping[str, Sequence[Statement]] | None = None,
 ) -> Parsed:
     """Replaces the `compute` steps. No other kind of step writes the constants in `read_only`.
 
+    `built` has, by their pointers, the statements of steps that are not to be read from their text.
     Each temporary in `shown` becomes a buffer, with the value of the last statement to assign it.
     Raises CodeGen for an expression that cannot be lowered, and Validation for a bad name.
     """
-    return _Lowering(parsed, device, read_only, shown).run()
+    return _Lowering(parsed, device, read_only, shown, built or {}).run()
 
 
 def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
@@ -63,11 +66,16 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[ComputeStep] | Step]:
 
 class _Lowering:
     def __init__(
-        self, parsed: Parsed, device: DeviceInfo, read_only: frozenset[str], shown: frozenset[str]
+        self,
+        parsed: Parsed,
+        device: DeviceInfo,
+        read_only: frozenset[str],
+        shown: frozenset[str],
+        built: Mapping[str, Sequence[Statement]],
     ) -> None:
         self._parsed = parsed
         self._statements = {
-            step.pointer: statements_of(step)
+            step.pointer: built[step.pointer] if step.pointer in built else statements_of(step)
             for step in walk(parsed.steps)
             if isinstance(step, ComputeStep)
         }
@@ -133,7 +141,8 @@ class _Lowering:
         problems = Problems()
         for statement in statements:
             name = statement.target
-            if name not in read and name not in self._parsed.tensors:
+            is_text = isinstance(statement.value, ast.expr) and statement.part is None
+            if is_text and name not in read and name not in self._parsed.tensors:
                 guess = did_you_mean(name, self._parsed.tensors)
                 detail = f"'{name}' is not declared, and no step reads it{guess}"
                 problems.add(child(statement.step.pointer, "compute"), detail)
@@ -176,7 +185,7 @@ class _Lowering:
         tasks = assignment.run(
             trace, self._statements_in(run), self._outliving, self._shown, self._rows
         )
-        with blaming(run[0], self._statements[run[0].pointer][0].text):
+        with blaming(run[0], next((s.text for s in self._statements_in(run)), run[0].text)):
             tasks = list(reduce_narrow_products(fuse_attention(tasks, catalogue), catalogue))
             sweeps = Sweeps(tasks, loop.count if loop else ONE, variables, catalogue)
             before, after = (

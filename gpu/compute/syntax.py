@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu.errors import Code, Failure
 from gpu.pipeline.expressions import ExpressionError, keyword_in, parsing_python
@@ -26,10 +26,13 @@ class Statement(NamedTuple):
     step: ComputeStep
     target: str
     subscripts: tuple[ast.expr, ...]
-    value: ast.expr
+    value: ast.expr | Callable[[Any], Any]
+    """Or a function that makes the `Value`, given the `Trace`."""
     reads: frozenset[str]
     """The names whose earlier values it needs."""
     text: str
+    part: tuple[int, int] | None = None
+    """In `a, b = value`: the target's place, and how many there are."""
 
 
 @contextmanager
@@ -51,7 +54,7 @@ def statements_of(step: ComputeStep) -> list[Statement]:
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         quote = _quote(encoded[node.lineno - 1][node.col_offset : end].decode())
         with blaming(step, quote):
-            statements.append(_statement(step, node, quote))
+            statements += _statements(step, node, quote)
     return statements
 
 
@@ -74,15 +77,19 @@ def _parse(text: str) -> list[ast.stmt]:
     return body
 
 
-def _statement(step: ComputeStep, node: ast.stmt, text: str) -> Statement:
-    target: ast.expr
+def _statements(step: ComputeStep, node: ast.stmt, text: str) -> list[Statement]:
     match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Call() as call):
+            each = (_statement(step, target, call, text) for target in targets)
+            return [one._replace(part=(at, len(targets))) for at, one in enumerate(each)]
         case ast.Assign(targets=[target], value=value):
-            pass
+            return [_statement(step, target, value, text)]
         case ast.AugAssign(target=target, op=op, value=operand):
-            value = ast.BinOp(target, op, operand)
-        case _:
-            raise LoweringError("expected an assignment to one target, such as `y = 2 * x`")
+            return [_statement(step, target, ast.BinOp(target, op, operand), text)]
+    raise LoweringError("expected an assignment to one target, such as `y = 2 * x`")
+
+
+def _statement(step: ComputeStep, target: ast.expr, value: ast.expr, text: str) -> Statement:
     reads = _names(value) | (frozenset() if isinstance(target, ast.Name) else _names(target))
     subscripts: list[ast.expr] = []
     while isinstance(target, ast.Subscript):
