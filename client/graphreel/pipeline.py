@@ -20,7 +20,6 @@ from graphreel.transfer import Head, Request, Stream
 Inputs = Mapping[str, ArrayLike]
 
 _TENSORS = {"Content-Type": tensors.MEDIA_TYPE}
-_WORTH_COPYING = 128 << 10
 
 
 class Result(dict[str, NDArray[Any]]):
@@ -251,7 +250,7 @@ def precondition(digest: str | None) -> dict[str, str | None]:
 
 def _body(pieces: Pieces) -> bytes | Stream:
     size = sum(map(len, pieces))
-    return b"".join(pieces) if size <= _WORTH_COPYING else Stream(size, lambda: pieces)
+    return b"".join(pieces) if size <= tensors.WORTH_COPYING else Stream(size, lambda: pieces)
 
 
 def _result(body: bytearray) -> Result:

@@ -1,4 +1,4 @@
-"""NumPy arrays to and from safetensors bodies, without copying their data."""
+"""NumPy arrays to and from safetensors bodies, without copying large ones."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from graphreel.arguments import invalid
 
 MEDIA_TYPE = "application/x-safetensors"
+WORTH_COPYING = 64 << 10
+"""Up to so many bytes, a copy takes less time than sending the data from where it lies."""
 
 _NAMES = {
     "BOOL": "bool",
@@ -26,7 +28,6 @@ _NAMES = {
 }
 _TAGS = {name: tag for tag, name in _NAMES.items()}
 _HEADER_SIZE = struct.Struct("<Q")
-_BYTE = np.dtype(np.uint8)
 _parse = msgspec.json.Decoder().decode
 
 
@@ -41,13 +42,21 @@ def declared_types(section: Mapping[str, Any]) -> dict[str, str]:
 
 def encode(values: Mapping[str, ArrayLike], types: Mapping[str, str]) -> list[bytes | memoryview]:
     """The pieces of a body that holds `values`, each converted to its type if it has one."""
-    arrays = [(name, convert(name, value, types.get(name))) for name, value in values.items()]
+    arrays = []
+    for name, value in values.items():
+        wanted = types.get(name)
+        if not (type(value) is np.ndarray and wanted and value.dtype is _dtype(wanted)):
+            value = convert(name, value, wanted)
+        arrays.append((name, value))
     if len(arrays) > 1:
         arrays.sort(key=lambda pair: -pair[1].itemsize)  # Widest first keeps every tensor aligned.
-    pieces: list[bytes | memoryview] = [_header(*[(n, a.dtype, a.shape) for n, a in arrays])]
-    for _, array in arrays:
-        pieces.append(array.ravel().view(_BYTE).data)
-    return pieces
+    layout = []
+    pieces: list[bytes | memoryview] = []
+    for name, array in arrays:
+        layout.append((name, array.dtype, array.shape))
+        is_small = array.nbytes <= WORTH_COPYING
+        pieces.append(array.tobytes() if is_small else array.ravel().view(np.uint8).data)
+    return [_header(*layout), *pieces]
 
 
 def decode(body: bytearray) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import selectors
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,13 +20,8 @@ from graphreel.transfer import Transfer
 
 T = TypeVar("T")
 
-# Sockets come and go with every request, which costs epoll two system calls and poll none.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_EVENTS = {
-    pycurl.POLL_IN: selectors.EVENT_READ,
-    pycurl.POLL_OUT: selectors.EVENT_WRITE,
-    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
-}
+_LONGEST_SELECT = 0.02
+_LONGEST_NAP = 0.001
 
 
 class Pool(Protocol):
@@ -151,31 +145,31 @@ class _BlockingPool:
         self.process = os.getpid()
         self.multi = pycurl.CurlMulti()
         self._running: dict[pycurl.Curl, Transfer] = {}
-        self._selector = _Selector()
-        self.multi.setopt(pycurl.M_SOCKETFUNCTION, partial(_watch, self._selector, set()))
+        self._advanced = 0.0
         _limit(self.multi, max_connections)
 
     def start(self, transfer: Transfer) -> None:
         self._running[transfer.curl] = transfer
         self.multi.add_handle(transfer.curl)
-        self._advance(pycurl.SOCKET_TIMEOUT)
 
     async def wait(self, transfer: Transfer, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not transfer.has_news and (left := deadline - time.monotonic()) > 0:
-            due = self.multi.timeout() / 1000  # Negative if libcurl has no timer.
-            ready = self._selector.select(due if 0 <= due < left else left)
-            for key, _ in ready:
-                self._advance(key.fd)
-            if not ready:
-                self._advance(pycurl.SOCKET_TIMEOUT)
+        start = time.monotonic()
+        # Advancing visits every transfer, so a run of finished ones is handed out without it.
+        if not transfer.has_news or start - self._advanced > _LONGEST_NAP:
+            self._advanced = start
+            self._advance()
+        while not transfer.has_news and (waited := time.monotonic() - start) < seconds:
+            # It has nothing to wait on during a name's lookup, or for a descriptor past 1,023.
+            if not self.multi.select(min(seconds - waited, _LONGEST_SELECT)):
+                time.sleep(min(waited / 8, _LONGEST_NAP))
+            self._advance()
 
     def abandon(self, transfer: Transfer) -> None:
         self._running.pop(transfer.curl, None)
         self.multi.remove_handle(transfer.curl)
 
-    def _advance(self, socket: int) -> None:
-        if self.multi.socket_action(socket, 0)[1] < len(self._running):
+    def _advance(self) -> None:
+        if self.multi.perform()[1] < len(self._running):
             _, succeeded, failed = self.multi.info_read()
             for curl in succeeded:
                 self._end(curl, None)
@@ -185,17 +179,6 @@ class _BlockingPool:
     def _end(self, curl: pycurl.Curl, error: Exception | None) -> None:
         self.multi.remove_handle(curl)
         self._running.pop(curl).end(error)
-
-
-def _watch(
-    selector: selectors.BaseSelector, watched: set[int], what: int, socket: int, *_: object
-) -> None:
-    if socket in watched:
-        watched.remove(socket)
-        selector.unregister(socket)
-    if what in _EVENTS:
-        selector.register(socket, _EVENTS[what])
-        watched.add(socket)
 
 
 def _limit(multi: Any, connections: int) -> None:

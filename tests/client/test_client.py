@@ -328,6 +328,19 @@ def test_a_forked_child_has_connections_of_its_own(server):
     subprocess.run(command, cwd=ROOT / "client", check=True, timeout=60)
 
 
+def test_a_process_with_many_open_files_is_served(server):
+    program = """if True:
+        import os, resource, sys, graphreel
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        files = [os.dup(1) for _ in range(1020)]  # Some connections get a descriptor past 1,023.
+        axpy = graphreel.Client(sys.argv[1]).pipeline(sys.argv[2])
+        os.close(files[0])
+        results = axpy.map({"x": [n] * 20_000} for n in range(40))
+        assert [result["y"][-1] for result in results] == list(range(1, 80, 2))"""
+    command = sys.executable, "-c", program, server.url, server.submit(AXPY)
+    subprocess.run(command, cwd=ROOT / "client", check=True, timeout=60)
+
+
 def test_threads_share_a_client(axpy):
     with ThreadPoolExecutor(8) as pool:
         answers = pool.map(lambda a: axpy(x=[1, 2], a=a)["y"].tolist(), range(64))
