@@ -71,7 +71,28 @@ class Repeated(NamedTuple):
     size: int
 
 
-Contents: TypeAlias = bytes | Repeated | tuple[Extent, ...]
+class Converted(NamedTuple):
+    """An array in blobs, which is cast and transposed as it is loaded."""
+
+    extents: tuple[Extent, ...]
+    source: np.dtype[Any]
+    target: np.dtype[Any]
+    shape: tuple[int, ...] = (-1,)
+    axes: tuple[int, ...] = (0,)
+    """With one axis, any whole number of elements can be converted by itself."""
+
+    @property
+    def size(self) -> int:
+        stored = sum(extent.size for extent in self.extents)
+        return stored // self.source.itemsize * self.target.itemsize
+
+    def convert(self, data: bytes) -> bytes:
+        array = np.frombuffer(data, self.source).reshape(self.shape).transpose(self.axes)
+        with np.errstate(over="ignore"):
+            return array.astype(self.target, order="C").tobytes()
+
+
+Contents: TypeAlias = bytes | Repeated | Converted | tuple[Extent, ...]
 """The first value of a constant or of state."""
 
 

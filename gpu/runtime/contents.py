@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu.errors import Code, Failure
-from gpu.pipeline.plan import Contents, Extent, Repeated
+from gpu.pipeline.plan import Contents, Converted, Extent, Repeated
 
 _CHUNK = 8 << 20
 
@@ -18,6 +18,9 @@ def chunks(contents: Contents) -> Iterator[bytes]:
         element, size = contents
         for start in range(0, size, _CHUNK):
             yield element * (min(_CHUNK, size - start) // len(element))
+    elif isinstance(contents, Converted):
+        pieces = chunks(contents.extents)
+        yield from map(contents.convert, [b"".join(pieces)] if contents.axes[1:] else pieces)
     else:
         for extent in contents:
             yield from _read(extent)
@@ -26,7 +29,7 @@ def chunks(contents: Contents) -> Iterator[bytes]:
 def size_of(contents: Contents) -> int:
     if isinstance(contents, bytes):
         return len(contents)
-    if isinstance(contents, Repeated):
+    if isinstance(contents, Repeated | Converted):
         return contents.size
     return sum(extent.size for extent in contents)
 
