@@ -24,23 +24,26 @@ def build(
     blob_path: BlobPath,
     max_nodes: int,
     max_depth: int,
+    shown: frozenset[str] = frozenset(),
 ) -> Program:
-    """Blocks while it compiles. Raises only Failure."""
+    """Blocks while it compiles, and raises only Failure. Temporaries in `shown` become buffers."""
     parsed = parse(document, blob_path=blob_path, max_nodes=max_nodes, max_depth=max_depth)
     try:
-        return _program(parsed, compile, device, max_nodes)
+        return _program(parsed, compile, device, max_nodes, shown)
     except ExpressionError as error:
         raise invalid("", f"the sizes cannot be combined: {error}") from None
 
 
-def _program(parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int) -> Program:
+def _program(
+    parsed: Parsed, compile: Compile, device: DeviceInfo, max_nodes: int, shown: frozenset[str]
+) -> Program:
     modules = Modules(parsed, compile, device)
     check_batching(parsed, modules)
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
         from gpu.compute import lower  # Most pipelines never pay for this import.
 
         written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
-        parsed = lower(parsed, device, frozenset(parsed.constants.keys() - written))
+        parsed = lower(parsed, device, frozenset(parsed.constants.keys() - written), shown)
         modules.add_generated(parsed)
     bound = Binder(parsed, modules, device)
     return Program(

@@ -3,7 +3,7 @@
 syntax      text -> statements
 evaluate    statements -> lazy `values`, by NumPy's rules (`views`, `functions`)
 assignment  values -> tasks: what must be stored, and in which order (`trace`)
-attention, narrow, sweeps   tasks -> tasks that do the same with less memory traffic
+scheduling  tasks -> tasks that move less memory (`attention`, `narrow`, `sweeps`)
 fusion      tasks -> `kernels` of scalar `terms`, which become `stages`
 launches    stages -> steps: in one block (`merging`), as a product (`forms`, `library`), or alone
 codegen     the source text, on top of the templates in `device/`

@@ -62,12 +62,15 @@ def run(
                 if len(value.reads) > 1:
                     trace.catalogue.pass_on_kept_axes(value, value := trace.finish_product(value))
                 shared = used > 1 and len(value.reads) > 1 and not value.is_view
-                trace.bind(name, trace.spill(value) if shared else value)
+                trace.bind(name, trace.spill_in_order(value) if shared else value)
             if is_local and statement in shown:
                 _show(trace, name, value if target is None else _whole(target))
             if rows:
                 for task in trace.tasks[done:]:
-                    rows.task(task)
+                    with blaming(task.statements[-1].step, task.statements[-1].text):
+                        rows.task(task)
+                for loop in trace.loops:
+                    rows.loop(loop.step)
                 if value.exact is None:  # A size may still be used for a shape alone.
                     rows.value(value)
     return trace.finish()

@@ -6,7 +6,7 @@ It looks at the arithmetic, so a softmax that is written out is found as well as
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from gpu.compute.trace import Catalogue, Task
@@ -14,6 +14,7 @@ from gpu.compute.values import (
     Apply,
     Attention,
     Collective,
+    Literal,
     Load,
     MatrixProduct,
     Pick,
@@ -55,7 +56,9 @@ def fuse_attention(tasks: Sequence[Task], catalogue: Catalogue) -> list[Task]:
             tasks[place] = task = task._replace(target=target, value=value)
         if isinstance(task.value, MatrixProduct):
             try:
-                task = task._replace(value=_Search(tasks, writes).attention(task.value))
+                task = task._replace(
+                    value=_Search(tasks, writes, catalogue.lasting).attention(task.value)
+                )
             except _NoMatch:
                 pass
             else:
@@ -65,20 +68,24 @@ def fuse_attention(tasks: Sequence[Task], catalogue: Catalogue) -> list[Task]:
                     task = task._replace(tensor=min(view.reads), target=view)
                 tasks[place] = task
         writes[task.tensor].append(place)
-    return _without_unread(tasks) if found else tasks
+    return _without_unread(tasks, catalogue.lasting) if found else tasks
 
 
 class _Search:
     """Follows temporaries back to the values that they were given."""
 
-    def __init__(self, tasks: Sequence[Task], writes: dict[str, list[int]]) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], writes: dict[str, list[int]], lasting: Set[str]
+    ) -> None:
+        self._lasting = lasting
         self._tasks = tasks
         self._writes = writes
         self._steps = 0
         self._products: set[MatrixProduct] = set()
 
     def attention(self, last: MatrixProduct) -> Attention:
-        powers, total = self._operands(last.left, "divide")
+        weights = self._without_nans(last.left)
+        powers, total = self._operands(weights or last.left, "divide")
         (shifted,) = self._operands(powers, "exp")
         scores, top = self._operands(shifted, "subtract")
         self._check_reduces(total, "Sum", powers)
@@ -94,14 +101,30 @@ class _Search:
         queries = self._definition(first.left)
         queries = first.left if queries is None or isinstance(queries, Collective) else queries
         scored = reshaped(scored, first.shape)
-        return Attention(last.dtype, last.shape, queries, first.right, scored, last.right)
+        return Attention(
+            last.dtype, last.shape, queries, first.right, scored, last.right, bool(weights)
+        )
+
+    def _without_nans(self, value: Value) -> Value | None:
+        """`p`, if the value is `where(isnan(p), 0, p)`."""
+        match self._plain(value):
+            case Apply(operation="where", operands=(Apply() as test, Literal(number=0), weights)):
+                tested = test.operation == "isnan" and alike(
+                    *map(self._plain, (test.operands[0], weights))
+                )
+                return weights if tested else None
+        return None
 
     def _definition(self, value: Value) -> Value | None:
         """What a temporary was given, if working that out again now would give the same."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise _NoMatch
-        if not isinstance(value, Load) or not is_hidden(value.tensor):
+        if (
+            not isinstance(value, Load)
+            or not is_hidden(value.tensor)
+            or value.tensor in self._lasting
+        ):
             return None
         place, *others = self._writes[value.tensor]
         task = self._tasks[place]
@@ -181,7 +204,9 @@ def _in_reading_order(
         for view in _views_of(task.tensor, reader.value):
             order = [pick.axis for pick in view.picks if pick.axis is not None]
             if sorted(order) == list(range(rank)) and order[-1] == rank - 1 == view.rank - 1:
-                if any(later.tensor == task.tensor for later in tasks[place + 1 :]):
+                if task.tensor in catalogue.lasting or any(
+                    later.tensor == task.tensor for later in tasks[place + 1 :]
+                ):
                     return None
                 shape = tuple(task.value.shape[order.index(axis)] for axis in range(rank))
                 return permuted(catalogue.temporary(task.value.dtype, shape), order)
@@ -196,10 +221,10 @@ def _views_of(tensor: str, value: Value) -> Iterator[View]:
             yield from _views_of(tensor, child)
 
 
-def _without_unread(tasks: Sequence[Task]) -> list[Task]:
+def _without_unread(tasks: Sequence[Task], lasting: Set[str]) -> list[Task]:
     """Drops the temporaries that nothing reads. The next task takes over their requirements."""
     kept: list[Task] = []
-    read: set[str] = set()
+    read = set(lasting)
     for task in reversed(tasks):
         if task.tensor in read or not is_hidden(task.tensor) or not kept:
             read |= task.value.reads | task.target.reads

@@ -23,11 +23,12 @@ from gpu.compute.values import (
     Reduction,
     Reshape,
     RoundedCount,
+    RowStart,
     Value,
     View,
 )
 from gpu.pipeline.expressions import ONE, ZERO, Expression, names_in, symbol
-from gpu.pipeline.model import Shape
+from gpu.pipeline.model import RepeatStep, Shape, WhileStep
 
 
 class _Rows(NamedTuple):
@@ -50,6 +51,10 @@ class RowCheck:
             self._tensors.setdefault(task.tensor, rows)
         if rows != self.value(task.target):
             raise self._refusal("it stores rows in the places of others")
+
+    def loop(self, step: RepeatStep | WhileStep) -> None:
+        if self._dim in (step.count if isinstance(step, RepeatStep) else step.limit).names:
+            raise self._refusal("the number of rounds depends on it")
 
     def value(self, value: Value) -> _Rows | None:
         if value not in self._known:
@@ -74,6 +79,11 @@ class RowCheck:
                 return self._view(value)
             case Reshape():
                 return self._reshape(value)
+            case RowStart():
+                rows = self.value(value.source)
+                if rows and rows.axis == value.source.rank - 1:
+                    raise self._refusal("it combines the elements of several rows")
+                return rows
             case AlongAxes():
                 rows = self.value(value.source)
                 if rows and rows.axis in value.axes:
@@ -140,7 +150,7 @@ class RowCheck:
         if tuple(size for size in ids.shape if size != ONE) != rows:
             return False
         while not isinstance(ids, Position):
-            checks = isinstance(ids, Apply) and ids.operation == "check ids"
+            checks = isinstance(ids, Apply) and ids.operation == "checked_id"
             turns = isinstance(ids, View) and all(p[1:] == (ZERO, ONE, None) for p in ids.picks)
             if not (checks or turns or isinstance(ids, Reshape)) or elements(ids.shape) != rows[0]:
                 return False

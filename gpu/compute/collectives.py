@@ -65,7 +65,7 @@ def _widened(trace: Trace, x: Value, dtype: DType) -> Value:
     return cast(trace, cast(trace, x, dtype), accumulator(dtype))
 
 
-def _reduce(trace: Trace, fold: str, x: Value, axis: Axes | None, keepdims: bool) -> Value:
+def reduced(trace: Trace, fold: str, x: Value, axis: Axes | None, keepdims: bool) -> Value:
     axes = chosen_axes(x, axis)
     kept = tuple(size for place, size in enumerate(x.shape) if place not in axes)
     dtype = INT64 if fold.startswith("Arg") else x.dtype
@@ -86,7 +86,7 @@ def _total(
     keepdims: bool = False,
 ) -> Value:
     dtype = _total_type(x, dtype)
-    total = _reduce(trace, fold, _widened(trace, x, dtype), axis, keepdims)
+    total = reduced(trace, fold, _widened(trace, x, dtype), axis, keepdims)
     return cast(trace, total, dtype)
 
 
@@ -101,13 +101,13 @@ def _extreme(
     for place in chosen_axes(x, axis):
         what = f"axis {place} of {x}, for {fold.lower()},"
         trace.require(x.shape[place], ONE, None, what, x.name)
-    return _reduce(trace, fold, x, axis, keepdims)
+    return reduced(trace, fold, x, axis, keepdims)
 
 
 def _truth(
     fold: str, trace: Trace, x: Value, /, axis: Axes | None = None, *, keepdims: bool = False
 ) -> Value:
-    return _reduce(trace, fold, cast(trace, x, BOOL), axis, keepdims)
+    return reduced(trace, fold, cast(trace, x, BOOL), axis, keepdims)
 
 
 def _count_nonzero(
@@ -154,7 +154,7 @@ def _spread(
 
 def _softmax(logarithm: bool, trace: Trace, x: Value, /, axis: Axes | None = (-1,)) -> Value:
     wide = _widened(trace, x, _real_type(x))
-    shifted = apply(trace, "subtract", wide, _reduce(trace, "Max", wide, axis, True))
+    shifted = apply(trace, "subtract", wide, reduced(trace, "Max", wide, axis, True))
     powers = apply(trace, "exp", shifted)
     total = _sum(trace, powers, axis, keepdims=True)
     if logarithm:
@@ -170,7 +170,7 @@ def _logsumexp(
     trace: Trace, x: Value, /, axis: Axes | None = None, *, keepdims: bool = False
 ) -> Value:
     wide = _widened(trace, x, _real_type(x))
-    top = _reduce(trace, "Max", wide, axis, keepdims=True)
+    top = reduced(trace, "Max", wide, axis, keepdims=True)
     top = where(trace, apply(trace, "isfinite", top), top, number(0))
     powers = apply(trace, "exp", apply(trace, "subtract", wide, top))
     logarithm = apply(trace, "log", _sum(trace, powers, axis, keepdims=keepdims))

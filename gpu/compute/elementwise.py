@@ -30,6 +30,8 @@ from gpu.pipeline.expressions import ONE, Expression, integer, minimum
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import BFLOAT16, DTYPES, INTEGER_RANGES, DType, is_float, is_integer
 
+WHERE = "{0} ? {1} : {2}"
+
 
 def same_size(trace: Trace, size: Expression, value: Value, axis: int) -> Expression:
     """Requires `size` of an axis of `value`, and returns the plainer way to spell it."""
@@ -173,7 +175,7 @@ def _power(trace: Trace, template: str, exponent: Value) -> tuple[str, int | Non
 def where(trace: Trace, condition: Value, x: Value, y: Value, /) -> Value:
     dtype = loop_types("where", np.maximum, (x, y))[-1]
     operands = cast(trace, condition, BOOL), cast(trace, x, dtype), cast(trace, y, dtype)
-    return Apply(dtype, broadcast(trace, operands), "{0} ? {1} : {2}", operands)
+    return Apply(dtype, broadcast(trace, operands), WHERE, operands, operation="where")
 
 
 def clip(trace: Trace, x: Value, /, min: Value | None = None, max: Value | None = None) -> Value:

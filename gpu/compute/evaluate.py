@@ -7,6 +7,9 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from types import NoneType
+
+import numpy as np
 
 from gpu.compute import views
 from gpu.compute.collectives import matmul
@@ -16,6 +19,7 @@ from gpu.compute.operations import OPERATIONS
 from gpu.compute.operators import OPERATORS, operate
 from gpu.compute.shaping import swapaxes, transpose
 from gpu.compute.sizes import elements
+from gpu.compute.sorting import Top
 from gpu.compute.squeezing import after_elementwise, after_function, after_product, require_kept
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
@@ -58,6 +62,7 @@ _RECIPES = {
     "gelu": "x * (1 + erf(x / 2 ** 0.5)) / 2",
     "linspace": "low + (high - low) * arange(n) / (n - 1)",
     "norm": "sqrt(sum(x * x))",
+    "median": "(sort(x)[(n - 1) // 2] + sort(x)[n // 2]) / 2",
     "relu": "maximum(x, 0)",
     "silu": "x * sigmoid(x)",
 }
@@ -113,8 +118,8 @@ def _dispatch(trace: Trace, node: ast.expr) -> object:
     match node:
         case ast.Constant(value=int(literal) | float(literal)):
             return number(literal)
-        case ast.Constant(value=str(name)) if name in DTYPES:
-            return DTYPES[name]
+        case ast.Constant(value=str(text)):
+            return DTYPES.get(text, text)
         case ast.Constant(value=constant) if constant is None or constant is ...:
             return constant
         case ast.Name(id=name):
@@ -130,7 +135,10 @@ def _dispatch(trace: Trace, node: ast.expr) -> object:
         case ast.Attribute(value=owner, attr=name):
             if _is_numpy(trace, owner) and name in _CONSTANTS:
                 return _CONSTANTS[name]
-            return _attribute(trace, tensor_of(trace, owner), name)
+            found = _evaluate(trace, owner)
+            if isinstance(found, Top) and name in Top._fields:
+                return getattr(found, name)
+            return _attribute(trace, _tensor(found), name)
         case ast.Subscript(value=owner, slice=item):
             found = _evaluate(trace, owner)
             if isinstance(found, tuple):
@@ -221,7 +229,7 @@ def _operate(trace: Trace, op: ast.AST, *operands: Value) -> Value:
     return after_elementwise(trace, operate(trace, op, *operands), *operands)
 
 
-def _call(trace: Trace, node: ast.Call) -> Value:
+def _call(trace: Trace, node: ast.Call) -> object:
     arguments = []
     match node.func:
         case ast.Name(id=name):
@@ -240,7 +248,12 @@ def _call(trace: Trace, node: ast.Call) -> Value:
     if name in FUNCTIONS:
         return _call_function(trace, name, arguments, keywords)
     if name not in OPERATIONS and name not in _TYPES:
-        raise LoweringError(f"there is no function '{name}'{_spelling_of(name)}")
+        missing = (
+            f"NumPy's '{name}' is not supported"
+            if _is_numpys(name)
+            else f"there is no function '{name}'"
+        )
+        raise LoweringError(f"{missing}{_spelling_of(name)}")
     wanted = OPERATIONS[name].ufunc.nin if name in OPERATIONS else 1
     if keywords or len(arguments) != wanted:
         raise LoweringError(f"{name} takes {('one argument', 'two arguments')[wanted - 1]}")
@@ -252,10 +265,16 @@ def _call(trace: Trace, node: ast.Call) -> Value:
     return after_elementwise(trace, cast(trace, values[0], _TYPES[name]), *values)
 
 
+def _is_numpys(name: str) -> bool:
+    return name in np.__all__
+
+
 def _spelling_of(function: str) -> str:
     """An ending for a message, that says what to write for a function of another library."""
     if function in _RECIPES:
         return f"; write `{_RECIPES[function]}`"
+    if _is_numpys(function) and function not in {*FUNCTIONS, *OPERATIONS, *ALIASES}:
+        return ""  # It is no slip, and the nearest name means something else.
     return did_you_mean(function, [*FUNCTIONS, *OPERATIONS, *ALIASES, *DTYPES])
 
 
@@ -275,7 +294,7 @@ def _are_sizes(arguments: list[object]) -> bool:
 
 def _call_function(
     trace: Trace, name: str, arguments: list[object], keywords: dict[str, object]
-) -> Value:
+) -> object:
     if name in ("min", "max") and len(arguments) > 1 and _are_sizes(arguments):
         sizes = (_size(trace, argument) for argument in arguments)
         return count(minimum(*sizes) if name == "min" else maximum(*sizes))
@@ -288,11 +307,12 @@ def _call_function(
         raise LoweringError(f"{name}: {error}") from None
     converted = {}
     for parameter, argument in list(given.items())[1:]:
-        kind, _, optional = signature.parameters[parameter].annotation.partition(" | ")
+        declared = signature.parameters[parameter]
+        kind, _, other = declared.annotation.partition(" | ")
+        kind = "Values" if declared.kind is declared.VAR_POSITIONAL else kind
+        as_it_is = (other, type(argument)) in (("None", NoneType), ("str", str))
         try:
-            converted[parameter] = (
-                None if optional and argument is None else _read(trace, kind, argument)
-            )
+            converted[parameter] = argument if as_it_is else _read(trace, kind, argument)
         except LoweringError as error:
             raise LoweringError(f"'{parameter}' of {name}: {error}") from None
     bound = inspect.BoundArguments(signature, given | converted)
@@ -335,6 +355,29 @@ def _flag(argument: object) -> bool:
     return bool(argument.number)
 
 
+def _text(argument: object) -> str:
+    if not isinstance(argument, str):
+        raise LoweringError("expected text in quotes")
+    return argument
+
+
+def _factor(argument: object) -> float:
+    if not isinstance(argument, Literal) or not 0 < argument.number < 1 << 20:
+        raise LoweringError("expected a fixed number above 0")
+    return float(argument.number)
+
+
+def _pads(trace: Trace, argument: object) -> object:
+    """As NumPy reads them: one width, one pair, or a pair for each axis."""
+    given = argument if isinstance(argument, tuple) else (argument,)
+    pairs = [each for each in given if isinstance(each, tuple)] or [given]
+    if any(len(pair) not in (1, 2) for pair in pairs) or (
+        pairs != [given] and len(pairs) < len(given)
+    ):
+        raise LoweringError("expected a width, a pair of widths, or a pair for each axis")
+    return tuple((_size(trace, pair[0]), _size(trace, pair[-1])) for pair in pairs)
+
+
 def _dtype(argument: object) -> object:
     if not any(argument is dtype for dtype in DTYPES.values()):
         raise LoweringError("expected a type, such as float32")
@@ -356,5 +399,8 @@ def _read(trace: Trace, annotation: str, argument: object) -> object:
         "Axes": _each(_integer),
         "bool": _flag,
         "DType": _dtype,
+        "str": _text,
+        "Factors": _each(_factor),
+        "Pads": partial(_pads, trace),
     }
     return readers[annotation](argument)

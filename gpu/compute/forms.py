@@ -30,6 +30,8 @@ LONG_SUM = 16384
 """One block should not add up more than this alone; cuBLAS splits such sums."""
 
 _WIDE = 256
+_LARGE_WINDOWS = 1 << 24
+_MAX_WINDOWS_COPY = 1 << 26
 _MAX_HELD_RUNS = 24
 _MAX_LIBRARY_SIZE = (1 << 31) - 1
 
@@ -76,6 +78,7 @@ _SMALL = TensorCores(32, 32, 256, 4, 2, 2, 2)
 _DEEP = TensorCores(32, 32, 256, 10, 2, 1, 4)
 _BROAD = TensorCores(32, 64, 256, 4, 2, 2, 2)
 _SQUARE = TensorCores(64, 64, 128, 4, 2, 2, 2)
+_TALL = TensorCores(128, 64, 128, 4, 4, 2, 1)
 
 
 def has_tensor_cores(dtype: DType, catalogue: Catalogue) -> bool:
@@ -116,9 +119,13 @@ def generated_forms(kernel: Product, catalogue: Catalogue) -> list[tuple[Express
     small = _BROAD if (blocks(small, usual).constant or 0) > busy else small
     crowded = 3 * busy // 2
     forms += [(at_most(height, FEW_TENSOR_CORE_ROWS), short)]
+    fitting = (at_most(blocks(small, height), crowded), small)
+    if kernel.first.windows:  # These stay with us at any size.
+        square = at_most(blocks(_SQUARE, height), 2 * crowded), _SQUARE
+        return _reachable([fitting, square, (ONE, _TALL)])
     if crowded * small.rows * small.columns * (kernel.depth.constant or 0) >= LARGE_WITH_FUSED_WORK:
         return _reachable([*forms, (ONE, small)])  # cuBLAS takes over before these crowd the GPU.
-    return _reachable([*forms, (at_most(blocks(small, height), crowded), small), (ONE, _SQUARE)])
+    return _reachable([*forms, fitting, (ONE, _SQUARE)])
 
 
 def _reachable(forms: list[tuple[Expression, Form]]) -> list[tuple[Expression, Form]]:
@@ -177,6 +184,10 @@ def prefers_library(kernel: Product, catalogue: Catalogue, *, fused: bool) -> Ex
     dtype, height, width, depth = kernel.first.dtype, kernel.height, kernel.width, kernel.depth
     if not is_float(dtype) or min(s.constant or NARROW + 1 for s in (height, width)) <= NARROW:
         return ZERO
+    if kernel.first.windows:  # cuBLAS would need a copy of every window.
+        copy = at_most(kernel.batches * height * depth, _MAX_WINDOWS_COPY)
+        large = at_most(_LARGE_WINDOWS, elements(kernel.shape) * depth)
+        return ZERO if has_tensor_cores(dtype, catalogue) else copy * large
     if has_tensor_cores(dtype, catalogue):
         line = LARGE_WITH_FUSED_WORK if fused else LARGE
         few = at_most(height, FEW_TENSOR_CORE_ROWS)

@@ -7,15 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from gpu.compute.collectives import COLLECTIVES
+from gpu.compute.einsum import einsum
 from gpu.compute.elementwise import (
     apply,
     cast,
     clip,
     where,
 )
+from gpu.compute.gathering import GATHERING
+from gpu.compute.random import RANDOM
+from gpu.compute.resampling import RESAMPLING
 from gpu.compute.shaping import SHAPING
+from gpu.compute.sorting import SORTING
 from gpu.compute.trace import Trace
 from gpu.compute.values import (
     BOOL,
@@ -23,6 +29,7 @@ from gpu.compute.values import (
     count,
 )
 from gpu.compute.views import axis_of
+from gpu.compute.windows import WINDOWS
 from gpu.pipeline.expressions import Expression, cdiv, clog2
 from gpu.pipeline.types import DType
 
@@ -55,7 +62,7 @@ def _copy(trace: Trace, x: Value, /) -> Value:
     return x
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": where,
     "clip": clip,
     "astype": _astype,
@@ -63,6 +70,12 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "logical_not": _logical_not,
     **COLLECTIVES,
     **SHAPING,
+    **WINDOWS,
+    **RESAMPLING,
+    **SORTING,
+    **GATHERING,
+    **RANDOM,
+    "einsum": einsum,
     "copy": _copy,
     "len": _len,
     "cdiv": _cdiv,

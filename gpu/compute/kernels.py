@@ -21,6 +21,7 @@ from gpu.compute.terms import (
     Given,
     Index,
     Memory,
+    Pointer,
     Rounded,
     Term,
     Terms,
@@ -41,9 +42,11 @@ from gpu.compute.values import (
     Load,
     MatrixProduct,
     Position,
+    Ranking,
     Reduction,
     Reshape,
     RoundedCount,
+    RowStart,
     ScalarInput,
     Scan,
     Total,
@@ -105,6 +108,11 @@ class Body:
                     return operands[0]
                 alarm = [AlarmNumber(value.alarm)] if value.alarm else []
                 return make(value.template, value.dtype, *operands, *alarm)
+            case RowStart(source=Load() as load):
+                address = self.terms.ravel((*at[:-1], Index()), load.shape)
+                # Two addresses, so that no kernel that stores the tensor can take this on.
+                self.reads += [(load, address), (load, address._replace(offset=ONE))]
+                return make("&{0}[{1}]", value.dtype, Memory(load.tensor), address, kind=Pointer)
             case Load():
                 address = self.terms.ravel(at, value.shape)
                 self.reads.append((value, address))
@@ -290,8 +298,32 @@ class Scans(AlongRows):
     def place(self, task: Task, body: Body) -> Store | None:
         if self.tasks:
             return self._follow(task, body, self.at, self.shape)
-        self.sources.append(body.element(self.first.source, self.at))
+        self.sources += [
+            body.broadcast(each, self.at, self.shape) for each in self.first.children()
+        ]
         return self._store(task, body, self.at, body.element(Total(task.value.dtype, ()), ()))
+
+
+class Sorts(Kernel):
+    """The order of each row, with the elementwise work before it."""
+
+    def __init__(self, first: Ranking) -> None:
+        super().__init__()
+        self.first = first
+        outer, [self.columns] = _split(first)
+        self.rows, self.kept = elements(outer), first.shape[first.axes[0]]
+        self._across = self.terms.unravel(self.terms.variable("row", self.rows), outer)
+
+    def place(self, task: Task, body: Body) -> Store | None:
+        if self.tasks:
+            return None
+        [axis], variable = self.first.axes, self.terms.variable
+        read, stored = (
+            (*self._across[:axis], along, *self._across[axis:])
+            for along in (variable("k", self.columns), variable("col", self.kept))
+        )
+        self.sources.append(body.element(self.first.source, read))
+        return self._store(task, body, stored, body.element(Total(INT64, ()), ()))
 
 
 class Factor(NamedTuple):
@@ -374,6 +406,8 @@ def kernel_for(task: Task) -> Kernel:
             return Rows(task.value)
         case Scan():
             return Scans(task.value)
+        case Ranking():
+            return Sorts(task.value)
         case MatrixProduct():
             return Product(task.value)
         case Attention():

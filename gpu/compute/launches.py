@@ -7,10 +7,10 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu.compute.codegen import attention, elementwise, one_block, products, rows
+from gpu.compute.codegen import attention, elementwise, one_block, products, rows, sorting
 from gpu.compute.codegen.writer import Context
 from gpu.compute.forms import generated_forms, prefers_library
-from gpu.compute.kernels import Attending, Elementwise, Product, Rows, Scans
+from gpu.compute.kernels import Attending, Elementwise, Product, Rows, Scans, Sorts
 from gpu.compute.library import LibraryCall
 from gpu.compute.merging import Group, groups
 from gpu.compute.stages import (
@@ -31,6 +31,7 @@ _LAUNCHERS = {
     Elementwise: elementwise.launch,
     Rows: rows.launch_reduction,
     Scans: rows.launch_scan,
+    Sorts: sorting.launch,
     Attending: attention.launch,
 }
 
@@ -48,16 +49,16 @@ class Launches:
         self._context, self._catalogue = context, context.catalogue
         self._set_flags = set_flags
         self._uses = _count_uses(nodes)
-        self.steps = self._sequence(nodes)
+        self.steps = self._sequence(nodes, nested=False)
 
-    def _sequence(self, nodes: Sequence[Node]) -> list[Step]:
+    def _sequence(self, nodes: Sequence[Node], nested: bool = True) -> list[Step]:
         found = list(groups(nodes, self._catalogue, self._set_flags))
         stages = [_lone_stage(group) for group in found]
         steps: list[Step] = []
         norm, done = None, ZERO
         for group, stage, following in zip(found, stages, [*stages[1:], None], strict=False):
             if stage is None:
-                steps += self._group(group)
+                steps += self._group(group, nested)
                 continue
             with blaming(stage.statement.step, stage.statement.text):
                 if isinstance(stage.kernel, Product):
@@ -75,13 +76,14 @@ class Launches:
                 done = ZERO
         return steps
 
-    def _group(self, group: Group) -> list[Step]:
+    def _group(self, group: Group, nested: bool) -> list[Step]:
         first, merged, apart = group.nodes[0], [], []
         if group.is_small != ZERO:
             uses = _count_uses(group.nodes)
             private = {
                 name for name, n in uses.items() if is_hidden(name) and n == self._uses[name]
             }
+            private -= self._catalogue.lasting if nested else set()
             merged = one_block.launch(self._context, group.nodes, private)
         if group.is_small == ONE:
             return merged

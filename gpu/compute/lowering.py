@@ -8,23 +8,18 @@ from dataclasses import replace
 from itertools import groupby
 
 from gpu.compute import assignment
-from gpu.compute.attention import fuse_attention
 from gpu.compute.batching import RowCheck
 from gpu.compute.codegen.module import Module
 from gpu.compute.codegen.writer import Context
-from gpu.compute.fusion import fuse
 from gpu.compute.launches import Launches
 from gpu.compute.merging import task_for
-from gpu.compute.narrow import reduce_narrow_products
+from gpu.compute.scheduling import inside, schedule, stages_of
 from gpu.compute.scratch import Scratch
-from gpu.compute.stages import Kept, Nest, Node, Stage, bodies_of, live_stages
-from gpu.compute.sweeps import Sweeps
+from gpu.compute.stages import Kept, Nest, Node, bodies_of
 from gpu.compute.syntax import Statement, blaming, statements_of
-from gpu.compute.trace import Catalogue, Task, Trace
+from gpu.compute.trace import Catalogue, Trace
 from gpu.driver.interface import DeviceInfo
-from gpu.pipeline.expressions import ONE, Expression, symbol
 from gpu.pipeline.model import (
-    ChoiceStep,
     ComputeStep,
     CopyStep,
     FillStep,
@@ -113,6 +108,7 @@ class _Lowering:
             parsed,
             steps=steps,
             buffers={**parsed.buffers, **undeclared, **scratch.buffers},
+            temporaries=self._targets - catalogue.tensors.keys(),
             generated=module.source(),
             alarms=tuple(alarm for _, alarm in catalogue.alarms.values()),
         )
@@ -152,72 +148,47 @@ class _Lowering:
         """The tensors that are known not to stay zero throughout."""
         parsed = self._parsed
         filled = (s.target.tensor for s in walk(parsed.steps) if isinstance(s, FillStep | CopyStep))
-        return {*self._targets, *filled, *parsed.inputs, *parsed.constants, *parsed.state}
+        return {
+            *self._targets,
+            *filled,
+            *parsed.inputs,
+            *parsed.constants,
+            *parsed.state,
+            *self._catalogue.lasting,
+        }
 
     def _nodes(self, steps: Sequence[Step], variables: frozenset[str]) -> list[Node]:
         nodes: list[Node] = []
         for item in _runs(steps):
             match item:
                 case list():
-                    nodes += self._rounds(item, None, variables)
+                    nodes += self._run(item, None, variables)
                 case RepeatStep():
                     match list(_runs(item.steps)):
                         case [list() as run]:
-                            nodes += self._rounds(run, item, variables)
+                            nodes += self._run(run, item, variables)
                         case _:
                             nodes.append(
-                                Nest(item, (self._nodes(item.steps, _inside(item, variables)),))
+                                Nest(item, (self._nodes(item.steps, inside(item, variables)),))
                             )
                 case WhileStep() | IfStep():
                     bodies = (self._nodes(body, variables) for body in bodies_of(item))
                     nodes.append(Nest(item, tuple(bodies)))
                 case _:
                     task = task_for(item, self._catalogue)
-                    nodes.append(Kept(item, task and self._stages([task], variables)[0]))
+                    nodes.append(
+                        Kept(item, task and stages_of([task], variables, self._catalogue)[0])
+                    )
         return nodes
 
-    def _rounds(
+    def _run(
         self, run: list[ComputeStep], loop: RepeatStep | None, outside: frozenset[str]
     ) -> list[Node]:
         """A run of steps, alone or as the whole body of `loop`."""
-        catalogue, variables = self._catalogue, _inside(loop, outside)
-        trace = Trace(catalogue, variables, self._naturals)
-        tasks = assignment.run(
-            trace, self._statements_in(run), self._outliving, self._shown, self._rows
+        trace, statements = (
+            Trace(self._catalogue, inside(loop, outside), self._naturals),
+            self._statements_in(run),
         )
-        with blaming(run[0], next((s.text for s in self._statements_in(run)), run[0].text)):
-            tasks = list(reduce_narrow_products(fuse_attention(tasks, catalogue), catalogue))
-            sweeps = Sweeps(tasks, loop.count if loop else ONE, variables, catalogue)
-            before, after = (
-                self._stages(each, outside, sweeps.shadows)
-                for each in (sweeps.before(), sweeps.after_odd_rounds())
-            )
-            even = self._stages(sweeps.round(odd=False), variables, sweeps.shadows)
-            if loop is None:
-                return [*before, *even, *after]
-            if not sweeps.alternating:
-                return [*before, Nest(loop, (even,))]
-            odd = self._stages(sweeps.round(odd=True), variables, sweeps.shadows)
-        variable = loop.variable or f"$round{loop.pointer}"
-        body = _by_parity(loop, symbol(variable), even, odd)
-        rounds = Nest(replace(loop, variable=variable), (body,))
-        return [*before, rounds, *_by_parity(loop, loop.count, [], after)]
-
-    def _stages(
-        self, tasks: Sequence[Task], variables: frozenset[str], needed: frozenset[str] = frozenset()
-    ) -> list[Stage]:
-        return live_stages(fuse(tasks, self._catalogue), variables, needed)
-
-
-def _inside(loop: RepeatStep | None, variables: frozenset[str]) -> frozenset[str]:
-    return variables | {loop.variable} if loop and loop.variable else variables
-
-
-def _by_parity(
-    like: Step, number: Expression, even: Sequence[Node], odd: Sequence[Node]
-) -> Sequence[Node]:
-    parity = number % 2
-    if parity.constant is not None:
-        return odd if parity.constant else even
-    choice = ChoiceStep(pointer=like.pointer, label=like.label, selector=parity, options=())
-    return [Nest(choice, (even, odd))]
+        tasks = assignment.run(trace, statements, self._outliving, self._shown, self._rows)
+        with blaming(run[0], statements[0].text if statements else run[0].text):
+            return schedule(tasks, trace.loops, loop, outside, self._catalogue)

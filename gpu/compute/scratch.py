@@ -11,7 +11,6 @@ from typing import NamedTuple
 from gpu.compute.geometry import MAX_SPLIT_BLOCKS, Grid
 from gpu.compute.sizes import elements
 from gpu.compute.stages import bodies_of, with_bodies
-from gpu.compute.sweeps import SHADOW
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Catalogue
 from gpu.compute.values import UINT32, UINT64, is_hidden
@@ -55,16 +54,19 @@ class Scratch:
 
     def reserve(self, tensor: str, variables: Set[str]) -> None:
         """Notes that a tensor needs memory, in every round of the enclosing `repeat` steps."""
-        if tensor.startswith(SHADOW):  # It is live from one round to the next.
-            self.buffers[tensor] = self._catalogue.tensors[tensor]
-        elif is_hidden(tensor) and tensor not in self._sizes:
+        if is_hidden(tensor) and tensor not in self._sizes:
             shape = self._catalogue.ceiling(self._catalogue.tensors[tensor].shape)
             if varying := names_in(shape) & variables:
                 raise LoweringError(
                     f"a temporary needs memory here, but its size has no bound as '{min(varying)}' "
                     "grows; slice a value of the full size instead"
                 )
-            self._sizes[tensor] = elements(shape)
+            if tensor in self._catalogue.lasting:
+                self.buffers[tensor] = Tensor(
+                    self._catalogue.tensors[tensor].dtype, (elements(shape),)
+                )
+            else:
+                self._sizes[tensor] = elements(shape)
 
     def use_only_if(self, tensor: str, condition: Expression) -> None:
         self._sizes[tensor] *= condition

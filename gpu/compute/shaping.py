@@ -44,11 +44,16 @@ def chosen_axes(x: Value, axis: Axes | None) -> Axes:
     return tuple(range(x.rank)) if axis is None else tuple(sorted(axes_of(axis, x.rank)))
 
 
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """A vector as a value of `rank` axes, of which all but `axis` stretch."""
+    return reshaped(vector, tuple(vector.shape[0] if a == axis else ONE for a in range(rank)))
+
+
 def _reshape(trace: Trace, x: Value, /, shape: Shape) -> Value:
     given = [size for size in shape if size.constant != -1]
     if len(given) < len(shape) - 1:
         raise LoweringError("only one size of a reshape may be -1")
-    total, known = elements(x.shape), product(_sizes(trace, tuple(given)))
+    total, known = elements(x.shape), product(checked_sizes(trace, tuple(given)))
     if len(given) < len(shape):
         trace.require(known, ONE, None, "the product of the sizes beside -1", x.name)
         # Sizes on both sides cancel, so that the one left over is plain.
@@ -58,10 +63,11 @@ def _reshape(trace: Trace, x: Value, /, shape: Shape) -> Value:
         shape = tuple(rest if size.constant == -1 else size for size in shape)
     wanted = elements(shape)
     trace.require(total, wanted, wanted, f"the number of elements of {x}", x.name)
+    trace.note_reshape(x.shape, shape)
     return reshaped(x, shape)
 
 
-def _sizes(trace: Trace, shape: Shape) -> Shape:
+def checked_sizes(trace: Trace, shape: Shape) -> Shape:
     for size in shape:
         trace.require(size, ZERO, None, "a size")
     return shape
@@ -130,8 +136,21 @@ def _triangle(comparison: str, trace: Trace, x: Value, /, k: Expression = ZERO) 
     return where(trace, kept, x, number(False))
 
 
+def eye(
+    trace: Trace,
+    n: Expression,
+    m: Expression | None = None,
+    /,
+    k: Expression = ZERO,
+    dtype: DType = FLOAT64,
+) -> Value:
+    n, m = checked_sizes(trace, (n, m or n))
+    rows = apply(trace, "add", along(Position(INT64, (n,)), 0, 2), count(k))
+    return cast(trace, apply(trace, "equal", rows, Position(INT64, (m,))), dtype)
+
+
 def _broadcast_to(trace: Trace, x: Value, /, shape: Shape) -> Value:
-    return views.stretched(trace, x, _sizes(trace, shape))
+    return views.stretched(trace, x, checked_sizes(trace, shape))
 
 
 def _concatenate(trace: Trace, parts: Values, /, axis: int = 0) -> Value:
@@ -210,6 +229,7 @@ SHAPING: dict[str, Callable[..., Value]] = {
     "concatenate": _concatenate,
     "stack": _stack,
     "arange": _arange,
+    "eye": eye,
     "full": _full,
     "zeros": partial(_filled, False),
     "ones": partial(_filled, True),

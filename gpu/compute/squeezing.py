@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from gpu.compute.trace import KeptAxis, Trace
 from gpu.compute.values import Value
@@ -39,7 +40,7 @@ def after_product(trace: Trace, result: Value, left: Value, right: Value) -> Val
     return _from_the_end(trace, result, left, 1)
 
 
-def after_function(trace: Trace, name: str, result: Value, given: Mapping[str, object]) -> Value:
+def after_function(trace: Trace, name: str, result: Any, given: Mapping[str, object]) -> Any:
     values = [each for argument in given.values() for each in _values_in(argument)]
     axis = given.get("axis", (-1,) if name.endswith("softmax") else None)
     axes = (axis,) if isinstance(axis, int) else axis

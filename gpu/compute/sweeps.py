@@ -15,7 +15,7 @@ from gpu.compute.trace import Catalogue, Task
 from gpu.compute.values import Load, Value, View, alike, is_hidden, substitute
 from gpu.pipeline.expressions import Expression, names_in
 
-SHADOW = "$shadow of "
+_SHADOW = "$shadow of "
 
 
 class Sweeps:
@@ -39,22 +39,22 @@ class Sweeps:
             if count is not None and count <= count % 2 + self._is_partial(tensor):
                 del self._sweeps[tensor], self._swept[tensor]
             else:
-                catalogue.tensors[SHADOW + tensor] = catalogue.tensors[tensor]
-        self.shadows = frozenset(SHADOW + tensor for tensor in self._swept)
+                catalogue.tensors[_SHADOW + tensor] = catalogue.tensors[tensor]
+                catalogue.lasting.add(_SHADOW + tensor)
         self.alternating = [tensor for tensor, each in self._sweeps.items() if len(each) % 2]
         """The tensors that each round leaves in the other buffer."""
 
     def before(self) -> list[Task]:
         partial = filter(self._is_partial, self._swept)
-        return [self._copy(tensor, SHADOW + tensor, tensor) for tensor in partial]
+        return [self._copy(tensor, _SHADOW + tensor, tensor) for tensor in partial]
 
     def after_odd_rounds(self) -> list[Task]:
-        return [self._copy(tensor, tensor, SHADOW + tensor) for tensor in self.alternating]
+        return [self._copy(tensor, tensor, _SHADOW + tensor) for tensor in self.alternating]
 
     def round(self, *, odd: bool) -> list[Task]:
         """The tasks of one round, counting from an even one."""
         current = {tensor: tensor for tensor in self._swept}
-        other = {tensor: SHADOW + tensor for tensor in self._swept}
+        other = {tensor: _SHADOW + tensor for tensor in self._swept}
         for tensor in self.alternating if odd else ():
             current[tensor], other[tensor] = other[tensor], current[tensor]
         tasks = []

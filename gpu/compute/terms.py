@@ -86,6 +86,10 @@ class Element(Term):
         return self.operands[1]
 
 
+class Pointer(Element):
+    """Its address itself, from which other terms read on."""
+
+
 class Digit(Term):
     """`flat / stride % size`: one coordinate of a flat index. The first needs no size."""
 

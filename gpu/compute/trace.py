@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Set
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError, Statement
-from gpu.compute.values import Apply, Load, Reshape, Value, is_hidden
+from gpu.compute.values import Apply, Load, Reshape, Value, View, is_hidden, permuted
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code
-from gpu.pipeline.expressions import Expression, integer
-from gpu.pipeline.model import Input, Requirement, Shape, Tensor
+from gpu.pipeline.expressions import Expression, integer, maximum, names_in, product, symbol
+from gpu.pipeline.model import Input, Reference, RepeatStep, Requirement, Shape, Tensor, WhileStep
 from gpu.pipeline.plan import Alarm
 from gpu.pipeline.types import INTEGER_RANGES, DType
 
@@ -29,6 +31,14 @@ class Task(NamedTuple):
     value: Value
     statements: tuple[Statement, ...]
     requires: tuple[Requirement, ...] = ()
+
+
+class Loop(NamedTuple):
+    """A loop around the tasks from `start` to before `end`. Its step holds no steps."""
+
+    step: RepeatStep | WhileStep
+    start: int
+    end: int
 
 
 class KeptAxis(NamedTuple):
@@ -57,6 +67,10 @@ class Catalogue:
     """The targets that became buffers, because they outlive their run of steps."""
     ceilings: dict[Expression, Expression] = field(default_factory=dict)
     """For the size of a slice, the size of the axis that it came from."""
+    lasting: set[str] = field(default_factory=set)
+    """The hidden tensors that outlive a round of a loop, and so have memory of their own."""
+    reshapes: list[tuple[Counter[Expression], Expression]] = field(default_factory=list)
+    """The sizes of a reshape that change from round to round, and the most that they make up."""
     kept_axes: dict[Value | str, tuple[KeptAxis, ...]] = field(default_factory=dict)
     """Those of a value, or of the buffer of that name."""
 
@@ -66,8 +80,12 @@ class Catalogue:
         return Load(dtype, shape, name)
 
     def ceiling(self, shape: Shape) -> Shape:
-        """A shape that is large enough for every round of the enclosing loops, if one is known."""
-        return tuple(self.ceilings.get(size, size) for size in shape)
+        """Sizes whose product is enough for every round of the enclosing loops, if one is known."""
+        sizes = Counter(self.ceilings.get(size, size) for size in shape)
+        for varying, most in self.reshapes:
+            if sizes & varying:
+                sizes = sizes - varying + Counter([most])
+        return tuple(sizes.elements())
 
     def pass_on_kept_axes(self, source: Value | str, target: Value | str) -> None:
         if source in self.kept_axes:
@@ -76,6 +94,22 @@ class Catalogue:
     def alarm_number(self, alarm: Alarm) -> int:
         key = alarm.step, alarm.detail + alarm.members.get("field", "")
         return self.alarms.setdefault(key, (len(self.alarms) + 1, alarm))[0]
+
+
+def stored_order(value: Value, tensors: Set[str] | None = None) -> tuple[int, ...] | None:
+    """Its axes in the order that memory has them, if it is made of one of `tensors`, or of any."""
+    if tensors is not None and tensors.isdisjoint(value.reads):
+        return None
+    match value:
+        case Load() | Reshape():
+            return tuple(range(value.rank))
+        case View(picks=picks, source=source) if order := stored_order(source, tensors):
+            axes = tuple(axis for at in order if (axis := picks[at].axis) is not None)
+            return axes if sorted(axes) == list(range(value.rank)) == sorted(order) else None
+        case Apply():
+            whole = (each for each in value.operands if each.shape == value.shape)
+            return next(filter(None, (stored_order(each, tensors) for each in whole)), None)
+    return None
 
 
 class Trace:
@@ -90,9 +124,13 @@ class Trace:
         self.naturals = naturals | variables
         """The names that are never negative."""
         self.tasks: list[Task] = []
+        self.loops: list[Loop] = []
+        """Those that `repeat` and `while_` made, outer ones first."""
         self.locals: dict[str, Value] = {}
         self.products: set[str] = set()
         """The temporaries that the kernels of products store."""
+        self.reordered: set[str] = set()
+        """The temporaries that are stored in another order of axes than they are read in."""
         self._readers: dict[str, dict[str, None]] = defaultdict(dict)
         self._statements: list[Statement] = []
         self._requires: dict[Requirement, None] = {}
@@ -102,10 +140,55 @@ class Trace:
         self._statements.append(statement)
 
     def finish(self) -> list[Task]:
-        if self.tasks and self._requires:
+        self._settle_requirements(0)
+        return self.tasks
+
+    def _settle_requirements(self, first: int) -> None:
+        """Gives those that no task has yet to the last one, if that is `first` or later."""
+        if len(self.tasks) > first and self._requires:
             last = self.tasks[-1]
             self.tasks[-1] = last._replace(requires=(*last.requires, *self._requires))
-        return self.tasks
+            self._requires = {}
+
+    def variable(self, dtype: DType, shape: Shape) -> Load:
+        """A tensor to `store` in, which keeps its value from round to round and after a loop."""
+        variable = self.catalogue.temporary(dtype, shape)
+        self.catalogue.lasting.add(variable.tensor)
+        return variable
+
+    @contextmanager
+    def repeat(self, count: Expression) -> Iterator[Expression]:
+        """Runs the tasks that are made inside `count` times, and gives the number of the round."""
+        pointer, label = self._loop_names()
+        name, outside = f"$round{pointer}", (self.variables, self.naturals)
+        self.variables, self.naturals = self.variables | {name}, self.naturals | {name}
+        with self._loop(
+            RepeatStep(pointer=pointer, label=label, count=count, variable=name, steps=())
+        ):
+            yield symbol(name)
+        self.variables, self.naturals = outside
+
+    def while_(self, flag: Load, limit: Expression) -> AbstractContextManager[None]:
+        """Runs the tasks that are made inside while `flag`, a variable, is set."""
+        pointer, label = self._loop_names()
+        return self._loop(
+            WhileStep(
+                pointer=pointer, label=label, flag=Reference(flag.tensor), limit=limit, steps=()
+            )
+        )
+
+    def _loop_names(self) -> tuple[str, str]:
+        step = self.statement.step
+        return f"{step.pointer}/loops/{len(self.loops)}", step.label
+
+    @contextmanager
+    def _loop(self, step: RepeatStep | WhileStep) -> Iterator[None]:
+        place, start, waiting = len(self.loops), len(self.tasks), self._requires
+        self.loops.append(Loop(step, start, start))
+        self._requires = {}
+        yield
+        self._settle_requirements(start)
+        self.loops[place], self._requires = Loop(step, start, len(self.tasks)), waiting
 
     def require(
         self,
@@ -156,8 +239,31 @@ class Trace:
         self.catalogue.pass_on_kept_axes(value, stored)
         return stored
 
+    def spill_in_order(self, value: Value) -> Value:
+        """As `spill`, but laid out as the reordered temporary that it is made from, if any."""
+        order = stored_order(value, self.reordered)
+        if order is None or order == tuple(range(value.rank)):
+            return self.spill(value)
+        stored = self.spill(permuted(value, order))
+        self.reordered |= stored.reads
+        result = permuted(stored, [order.index(axis) for axis in range(value.rank)])
+        self.catalogue.pass_on_kept_axes(value, result)
+        return result
+
+    def note_reshape(self, old: Shape, new: Shape) -> None:
+        """Bounds the memory of temporaries whose sizes a reshape takes from a loop variable."""
+        most = elements(self.catalogue.ceiling(old))
+        varying = [
+            size for size in new if names_in(self.catalogue.ceiling((size,))) & self.variables
+        ]
+        if varying and not most.names & self.variables:
+            # Beside a size of 0, the others could be anything.
+            largest = product(maximum(size, 1) for size in varying)
+            self.require(largest, None, maximum(most, 1), "the product of the sizes of a reshape")
+            self.catalogue.reshapes.append((Counter(varying), maximum(most, 1)))
+
     def lighten(self, value: Value) -> Value:
-        return self.spill(value) if value.weight > MAX_WEIGHT else value
+        return self.spill_in_order(value) if value.weight > MAX_WEIGHT else value
 
     def settle(self, value: Value) -> Value:
         """Prepares a value that will be read many times over.
@@ -176,12 +282,15 @@ class Trace:
             [source] = value.operands
             if source.dtype.itemsize < value.dtype.itemsize:  # Fewer bytes will do.
                 return replace(value, operands=(self.finish_product(source),))
-        stored = self.spill(value)
+        stored = self.spill_in_order(value)
         self.products |= stored.reads
         return stored
 
     def _follows_product(self, value: Value) -> bool:
-        if self.products.isdisjoint(value.reads) or not isinstance(value, Apply | Reshape):
+        in_order = isinstance(value, Apply | Reshape) or (
+            isinstance(value, View) and stored_order(value, self.reordered)
+        )
+        if self.products.isdisjoint(value.reads) or not in_order:
             return isinstance(value, Load) and value.tensor in self.products
         whole = (each for each in value.children() if elements(each.shape) == elements(value.shape))
         return any(map(self._follows_product, whole))

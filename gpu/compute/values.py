@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
@@ -166,6 +166,16 @@ class Reshape(Value):
 
 
 @dataclass(eq=False)
+class RowStart(Value):
+    """The address of a row of a stored tensor, for a template that may read any of the row."""
+
+    source: Value
+
+    def children(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+
+@dataclass(eq=False)
 class Collective(Value):
     """Threads work on it together, so it is never lazy: it is only ever the root of a task."""
 
@@ -192,9 +202,26 @@ class Scan(AlongAxes):
 
 
 @dataclass(eq=False)
+class KeyedScan(Scan):
+    """It starts afresh wherever `keys`, which never fall, rise."""
+
+    keys: Value
+
+    def children(self) -> tuple[Value, ...]:
+        return self.source, self.keys
+
+
+@dataclass(eq=False)
+class Ranking(AlongAxes):
+    """The positions that sort its source, or the first of them. Its `fold` is the direction."""
+
+
+@dataclass(eq=False)
 class MatrixProduct(Collective):
     left: Value
     right: Value
+    windows: bool = False
+    """Whether the rows of `left` overlap in memory, so that a copy would be many times as large."""
 
     def children(self) -> tuple[Value, ...]:
         return self.left, self.right
@@ -213,9 +240,16 @@ class Attention(Collective):
     keys: Value
     scores: Value
     values: Value
+    zeroes_nans: bool
+    """Whether a row whose softmax is NaN, as when all of it is masked, gives zeros."""
 
     def children(self) -> tuple[Value, ...]:
         return self.queries, self.keys, self.scores, self.values
+
+
+def permuted(value: Value, axes: Sequence[int]) -> Value:
+    picks = tuple(Pick(axes.index(axis)) for axis in range(value.rank))
+    return View(value.dtype, tuple(value.shape[axis] for axis in axes), value, picks)
 
 
 def _parts(value: Value) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gpu.compute.sizes import at_least_zero, elements, is_unit, never_negative
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
 from gpu.compute.values import BOOL, INT64, Apply, Pick, Reshape, Value, View, count
+from gpu.compute.values import permuted as permuted
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, maximum, minimum
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import is_integer
@@ -42,11 +43,6 @@ def reshaped(value: Value, shape: Shape) -> Value:
     """For a shape that is known to have as many elements."""
     source = value.source if isinstance(value, Reshape) else value
     return source if source.shape == shape else Reshape(value.dtype, shape, source)
-
-
-def permuted(value: Value, axes: Sequence[int]) -> Value:
-    picks = tuple(Pick(axes.index(axis)) for axis in range(value.rank))
-    return View(value.dtype, tuple(value.shape[axis] for axis in axes), value, picks)
 
 
 def mirrored(value: Value) -> Value:
@@ -117,17 +113,20 @@ def _pick(trace: Trace, value: Value, axis: int, at: Value) -> Pick:
         blame = _blame(trace, at, value)
         trace.require(trace.exact(at), -size, size - 1, f"the index into {what}", blame)
         return Pick(start=_from_start(trace, at.exact, size))
-    if not is_integer(at.dtype):
-        remedy = "; use `where` to select by a mask" if at.dtype == BOOL else ""
-        raise LoweringError(f"an index must be an integer, not {at.dtype.name}{remedy}")
+    return Pick(ids=checked_ids(trace, value, axis, at))
+
+
+def checked_ids(trace: Trace, value: Value, axis: int, ids: Value) -> Value:
+    """Positions on an axis of `value`, counted from its start. A bad one raises an alarm."""
+    size, what = value.shape[axis], f"axis {axis} of {value}"
+    if not is_integer(ids.dtype):
+        remedy = "; use `where` to select by a mask" if ids.dtype == BOOL else ""
+        raise LoweringError(f"an index must be an integer, not {ids.dtype.name}{remedy}")
     # A kernel reads position 0 in place of a bad id, so there must be one.
-    trace.require(size, minimum(elements(at.shape), 1), None, what, value.name)
-    alarm = trace.alarm(at, f"ids from {-size} to {size - 1} for {what}", "one outside that range")
-    return Pick(
-        ids=Apply(
-            INT64, at.shape, "checked_id({0}, {1}, {2})", (at, count(size)), alarm, "check ids"
-        )
-    )
+    trace.require(size, minimum(elements(ids.shape), 1), None, what, value.name)
+    alarm = trace.alarm(ids, f"ids from {-size} to {size - 1} for {what}", "one outside that range")
+    template = "checked_id({0}, {1}, {2})"
+    return Apply(INT64, ids.shape, template, (ids, count(size)), alarm, "checked_id")
 
 
 def _blame(trace: Trace, at: Value, value: Value) -> str:

@@ -294,6 +294,8 @@ class Parsed:
     """The bytes that a thread of a recursive kernel has for its calls."""
     tf32: bool = False
     """Whether float32 products may round their operands for the tensor cores."""
+    temporaries: frozenset[str] = frozenset()
+    """The targets of `compute` steps that have no memory unless a build is asked to show them."""
     generated: str | None = None
     """The CUDA C++ of the kernels whose origin is GENERATED."""
     alarms: tuple[Alarm, ...] = ()

@@ -65,6 +65,7 @@ class Program:
         self.stack = parsed.stack
         self.blobs = parsed.blobs
         self.generated = parsed.generated
+        self.temporaries = parsed.temporaries
         self.modules = modules
         self.variables = variables
         self.exclusive = exclusive

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from gpu.pipeline.types import DTYPES, is_float, is_integer
+from tests.compute.reference_layers import LAYERS
 
 
 def cast(value, dtype):
@@ -90,6 +91,7 @@ NAMES = {
         name: picking(getattr(np, name))
         for name in ("max", "min", "argmax", "argmin", "any", "all", "count_nonzero")
     },
+    **LAYERS,
     "np": np,
     "matmul": matmul,
     "erf": real(math.erf),

@@ -76,9 +76,10 @@ def test_masked_rows_and_nans_are_numpys(server, dtype):
     )
     inputs = tensors(dtype) | {"bias": f"{dtype}[t, s]"}
     given = {"t": 6, "s": 150, "bias": bias}
-    check(
-        server, inputs, ["r0 = softmax(q @ k.mT / 8 + bias) @ v"], [given], exact=False, whole=True
-    )
+    lines = ["r0 = softmax(q @ k.mT / 8 + bias) @ v", "p = softmax(q @ v.mT / 8 + bias)"]
+    lines.append("r1 = where(isnan(p), 0, p) @ k")
+    name = check(server, inputs, lines, [given], exact=False, whole=True)
+    assert len(kernels(server, name)) == 2
 
 
 def test_heads_are_joined_without_a_copy(server):

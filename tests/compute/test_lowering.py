@@ -29,7 +29,7 @@ REFUSED = {
     "": "expected an assignment",
     "import os": "expected an assignment",
     "y, t = x": "must be a tensor or a slice",
-    "y = __import__('os')": "only numbers",
+    "y = __import__('os')": "no function '__import__'",
     "y = x.__class__": "no .__class__",
     "y = [v for v in x]": "only numbers",
     "y = tahn(x)": "did you mean 'tan",
@@ -38,6 +38,26 @@ REFUSED = {
     "y = torch.exp(x)": "no module torch; did you mean 'exp'",
     "y = max(x, 0)": r"maximum\(a, b\) to compare",
     "y = min(x, x)": r"minimum\(a, b\) to compare",
+    "y = median(x)": "NumPy's 'median' is not supported; write",
+    "y = np.interp(x, x, x)": "NumPy's 'interp' is not supported$",
+    "y = 'text'": "expected a tensor",
+    "y, t, u = topk(x, 2)": "not 3 tensors",
+    "y = topk(x, 5)[0]": "must be from 0 to 4, but is 5",
+    "y = einsum('ij,jk', x)": "an operand for each",
+    "y = einsum('ijk', x)": "do not fit 2 axes",
+    "y = einsum('ij->ik', x)": "must be an operand's",
+    "y = conv2d(w, x)": "expected 4 axes",
+    "y = conv1d(w, w, stride=0)": "at least 1",
+    "y = conv1d(w, w, groups=2)": "modulo the groups",
+    "y = conv1d(w, w, dilation=2)": "with its padding, must be at least 7, but is 4",
+    "y = max_pool1d(w, (2, 2))": "one number, or 1",
+    "y = pad(x, -1)": "a width of pad must be at least 0",
+    "y = pad(x, 1, 'mean')": "mode of pad is one of",
+    "y = pad(x, ((1, 1), 2))": "a pair for each axis",
+    "y = interpolate(w)": "a size or a scale_factor",
+    "y = bincount(i)": "`minlength` for the bins",
+    "y = scatter(x, 1, x, x)": "must be an integer",
+    "y = uniform(size=4)": "missing a required argument: 'seed'",
     "y = exp(x, 2)": "exp takes one argument",
     "y = sum(x, axes=1)": "unexpected keyword argument 'axes'",
     "y = sum(x, k)": "'axis' of sum: expected a fixed integer",
@@ -130,6 +150,7 @@ def test_a_kernel_quotes_its_statements():
 
 def test_temporaries_that_are_shown_become_buffers():
     lines = "t = x[0]; t = int8(x.T); t[0] = 1; c = 2.5", "y = t.T * c"
+    assert lowered(*lines).temporaries == {"t", "c"}
     parsed = lower_document(pipeline(INPUTS, {"y": "float32[n, 4]"}, *lines), shown="tc")
     assert {name: spell(*parsed.buffers[name]) for name in "tc"} == {
         "t": "int8[4, n]",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpu.compute.codegen.products import finish_closure, operand_lines
 from gpu.compute.codegen.runs import SINGLE, Run, best_run
-from gpu.compute.codegen.writer import Context, Writer, closure
+from gpu.compute.codegen.writer import Context, Writer, boolean, closure
 from gpu.compute.forms import NARROW, has_tensor_cores, slab_bytes
 from gpu.compute.geometry import BLOCK, WARP, split_grid, starts_next
 from gpu.compute.kernels import Attending
@@ -83,7 +83,8 @@ def _on_tensor_cores(context: Context, stage: Stage) -> Step:
     assert isinstance(kernel, Attending)
     (depth, width), last = _padded(kernel), best_run("col", stage.stores, context.catalogue)
     blocks = kernel.batches * cdiv(kernel.height, _QUERIES)
-    template = f"TensorCoreAttention<{kernel.first.dtype.name}, {depth}, {last.length}>"
+    settings = kernel.first.dtype.name, depth, last.length, boolean(kernel.first.zeroes_nans)
+    template = f"TensorCoreAttention<{', '.join(map(str, settings))}>"
     sizes = ", ".join(map(writer.size, (kernel.height, kernel.width, kernel.depth)))
     body = [
         writer.wait(starts_next(blocks, kernel.length * (depth + width), context.catalogue.device)),
@@ -117,7 +118,8 @@ def _plain(context: Context, stage: Stage, real: DType) -> Step:
             writer.scratch.workspace(grid, abreast * words, teams // 4 * words, stage.variables)
         )
     elements = cdiv(kernel.length, grid.splits) * abreast * (depth + width)
-    template = f"PlainAttention<Index, {stored_as(real)}, {depth}, {width}, {lanes}, {length}>"
+    settings = stored_as(real), depth, width, lanes, length, boolean(kernel.first.zeroes_nans)
+    template = f"PlainAttention<Index, {', '.join(map(str, settings))}>"
     sizes = ", ".join(map(writer.size, (kernel.height, kernel.length, abreast)))
     body = [
         writer.wait(starts_next(groups * grid.splits, elements, device)),

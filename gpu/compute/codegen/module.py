@@ -13,8 +13,9 @@ from gpu.pipeline.expressions import ONE, ZERO
 from gpu.pipeline.model import Argument, KernelStep, Origin, Requirement, Scalar, Step
 
 _WIDTH = 100
+_CALLS_FUNCTION = re.compile(r"\b(search|count_inside|reflected|cubic_weight|random_\w+)\b")
 _HEADERS = (
-    *("scalars", "halves", "threads", "loops", "rows", "tiles"),
+    *("scalars", "halves", "threads", "functions", "loops", "rows", "sorting", "tiles"),
     *("tensor_cores", "attention", "tensor_core_attention"),
 )
 """Each comes after those that it uses."""
@@ -65,6 +66,8 @@ class Module:
         used = {"scalars", "threads"}.union(*(function.headers for function in self._names))
         if any("float16" in line for f in self._names for line in (*f.parameters, *f.body)):
             used.add("halves")
+        if any(_CALLS_FUNCTION.search(line) for f in self._names for line in f.body):
+            used.add("functions")
         headers = (_header(name) for name in _HEADERS if name in used)
         return "\n".join([*headers, *(_define(name, f) for f, name in self._names.items())])
 

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from gpu.compute.codegen.module import indent
 from gpu.compute.codegen.rows import MAX_HELD_ELEMENTS, RowCode, declare_row, is_constant
-from gpu.compute.codegen.runs import SINGLE, Changes, Run, best_run
+from gpu.compute.codegen.runs import SINGLE, Change, Changes, Run, best_run
 from gpu.compute.codegen.writer import Context, Local, Writer, boolean, closure, stored
+from gpu.compute.elementwise import WHERE
 from gpu.compute.forms import FewRows, Form, PlainTiles, TensorCores, fitted
 from gpu.compute.geometry import starts_next
 from gpu.compute.kernels import Factor, Product, Rows
 from gpu.compute.operations import held_as, stored_as
 from gpu.compute.sizes import power_of_two
 from gpu.compute.stages import Stage, roots_of
-from gpu.compute.terms import Element, Term, loads_in, reachable, strides_of
+from gpu.compute.terms import Atom, Element, Term, loads_in, reachable, strides_of
 from gpu.compute.trace import Catalogue
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer
 from gpu.pipeline.model import KernelStep
@@ -178,6 +179,16 @@ def _begin_with_norm(
 def operand_lines(writer: Writer, term: Term, dtype: DType, run: Run, *, lazy: bool) -> list[str]:
     """Return a run of `term` as `dtype`; if `lazy`, only its address where that is enough."""
     changes, element = Changes(run, reachable([term])), stored_as(dtype)
+    match term:  # Padding: a run is either all there, or all zero.
+        case Term(operands=(Term() as inside, Element() as load, Atom(template="0.0f"))) if (
+            lazy
+            and (term.template, load.dtype, changes.of(inside)) == (WHERE, dtype, Change.NONE)
+            and changes.is_run(load)
+            and load.tensor not in writer.locals
+        ):
+            lines = writer.declarations([inside, load.address])
+            kind = f"Stored<{element}, {boolean(changes.is_aligned(load.address))}>"
+            return [*lines, f"return {kind}{{{writer.address_of(load)}, {writer.spell(inside)}}};"]
     if isinstance(term, Element) and term.dtype == dtype and changes.is_run(term):
         lines = writer.declarations([term.address])
         if not lazy or term.tensor in writer.locals:

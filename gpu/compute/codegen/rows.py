@@ -247,12 +247,15 @@ def scan_lines(
     """They follow the declaration of `row`."""
     kernel = stage.kernel
     assert isinstance(kernel, Scans)
-    total, [source] = f"Run<{held_as(kernel.first.dtype)}, 1>", kernel.sources
-    load = writer.block({}, [Use(f"return {total}{{{{{{0}}}}}};", (source,))])
+    fold, element = kernel.accumulator(kernel.first), "{{{0}}}"
+    if len(kernel.sources) > 1:
+        fold, element = f"Keyed<{fold}>", f"{{{{{element}, {{1}}}}}}"
+    load = writer.block({}, [Use(f"return {fold}{element};", tuple(kernel.sources))])
+    total = f"Run<{held_as(kernel.first.dtype)}, 1> total"
     return [
         *closure("source", "Index col", load),
-        *closure("finish", f"Index col, {total} total", writer.block(stage.stores)),
-        f"row.scan<{kernel.accumulator(kernel.first)}>({totals}, {only}, source, finish);",
+        *closure("finish", f"Index col, {total}", writer.block(stage.stores)),
+        f"row.scan<{fold}>({totals}, {only}, source, finish);",
     ]
 
 

@@ -66,7 +66,7 @@ class Changes:
 
     def is_run(self, term: Term) -> bool:
         """Whether it is a load of neighbouring elements."""
-        return isinstance(term, Element) and self.of(term.address) is Change.BY_ONE
+        return type(term) is Element and self.of(term.address) is Change.BY_ONE
 
     def is_aligned(self, address: Index) -> bool:
         """Whether neighbouring elements are known to start at a multiple of the run's length."""

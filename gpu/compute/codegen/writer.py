@@ -22,6 +22,7 @@ from gpu.compute.terms import (
     Given,
     Index,
     Operand,
+    Pointer,
     Rounded,
     Term,
     Variable,
@@ -225,7 +226,9 @@ class Writer:
         return [self._declare(term) for term in fresh]
 
     def _declare(self, term: Term, run: str | None = None) -> str:
-        if isinstance(term, Element):
+        if isinstance(term, Pointer):
+            text = self.address_of(term)
+        elif isinstance(term, Element):
             if run is None:
                 text = "{}[{}]".format(*self._place(term.tensor, self.spell(term.address)))
             else:
@@ -236,6 +239,7 @@ class Writer:
         if term not in self._names:
             self._names[term] = self.fresh("at" if isinstance(term, Digit) else "v")
         kind = "Index" if isinstance(term, Digit) else held_as(term.dtype)
+        kind = "auto*" if isinstance(term, Pointer) else kind
         return f"const {kind} {self._names[term]} = {text};"
 
     def _use(self, use: Use, slot: str) -> str:

@@ -19,9 +19,15 @@ template <class Real> struct RunningSoftmax {
     }
 };
 
+// Whether a query's result is zeros, given the sum of its weights.
+template <bool ZEROES_NANS, class Real> __device__ bool is_blank(Real sum, int64 keys) {
+    return ZEROES_NANS ? !(sum > 0) : keys == 0;
+}
+
 // Without tensor cores. A team of LANES threads takes one query and one key at a time. A block has
 // `abreast` queries, and its other teams take other keys, as do the gridDim.y blocks that share it.
-template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN> struct PlainAttention {
+template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN, bool ZEROES_NANS>
+struct PlainAttention {
     static constexpr int TEAMS = BLOCK / LANES, STEP = LANES * RUN;
     static constexpr int DEEP = cdiv(DEPTH, STEP), WIDE = cdiv(WIDTH, STEP);
     const Index height, length;
@@ -91,7 +97,7 @@ template <class Index, class Real, int DEPTH, int WIDTH, int LANES, int RUN> str
             parts = shared, count = splits;
         }
         merge(parts, count, [&](int y, int col, RunningSoftmax<Real> all, Real total) {
-            finish(top + y, col, 1, {length ? total / all.sum : 0});
+            finish(top + y, col, 1, {is_blank<ZEROES_NANS>(all.sum, length) ? 0 : total / all.sum});
         });
     }
 

@@ -33,6 +33,15 @@ template <class T, bool Greatest> struct Ranked {
 template <class T> using ArgMax = Ranked<T, true>;
 template <class T> using ArgMin = Ranked<T, false>;
 
+// The total of the elements with the greatest key so far.
+template <class Fold> struct Keyed : Fold {
+    int64 key = -1;
+    __device__ void add(Keyed other) {
+        if (other.key > key) *this = other;
+        else if (other.key == key) Fold::add(other);
+    }
+};
+
 // One accumulator for each row of a run.
 template <class Fold, int N> struct Folds {
     Fold items[N];
@@ -150,7 +159,7 @@ template <class Index, Order ORDER, int THREADS, int RUN> struct Row {
         const Index end = exists ? min(begin + chunk, columns) : 0;
         Fold carry;
         if (only_totals)
-            for (Index col = begin + lane; col < end; col += lanes) carry.add({load(col)[0]});
+            for (Index col = begin + lane; col < end; col += lanes) carry.add(load(col));
         else
             carry = lane_total(parts<Fold>(partials, 0), blockIdx.y);
         if (gridDim.y > 1) combine(carry);
@@ -163,7 +172,7 @@ template <class Index, Order ORDER, int THREADS, int RUN> struct Row {
             Fold total, before = carry, run[ALONE];
 #pragma unroll
             for (int k = 0; k < ALONE; ++k) {
-                if (start + k < end) total.add({load(start + k)[0]});
+                if (start + k < end) total.add(load(start + k));
                 run[k] = total;
             }
             combine(total, before);

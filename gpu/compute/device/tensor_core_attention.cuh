@@ -1,7 +1,7 @@
 // Attention on tensor cores. Each warp keeps 16 queries, their scores for a slab of keys, and their
 // totals in registers, while the next slab is fetched. DEPTH and the tile's width are rounded up
 // to whole fragments.
-template <class T, int DEPTH, int RUN> struct TensorCoreAttention {
+template <class T, int DEPTH, int RUN, bool ZEROES_NANS> struct TensorCoreAttention {
     static constexpr int KEYS = 64;
 
     template <class Index, int ROWS, int WIDTH, class Queries, class Keys, class Score, class Values,
@@ -82,16 +82,18 @@ template <class T, int DEPTH, int RUN> struct TensorCoreAttention {
         __syncthreads();
         auto* parts = reinterpret_cast<float(*)[WIDTH + 8]>(dynamic_shared);
         float scale[2];
+        bool blank[2];
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
             float sum = softmax[h].sum;
             for (int distance = 1; distance < 4; distance *= 2) sum += shuffle_xor(sum, distance);
-            scale[h] = length ? 1 / sum : 0;
+            scale[h] = 1 / sum, blank[h] = is_blank<ZEROES_NANS>(sum, length);
         }
 #pragma unroll
         for (int x = 0; x < WIDTH / 16; ++x) {
 #pragma unroll
-            for (int n = 0; n < 8; ++n) totals[x][n] *= scale[half(n)];
+            for (int n = 0; n < 8; ++n)
+                totals[x][n] = blank[half(n)] ? 0 : totals[x][n] * scale[half(n)];
             totals[x].write(parts, y, 16 * x);
         }
         __syncthreads();

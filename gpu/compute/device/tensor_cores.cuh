@@ -3,6 +3,7 @@
 // A run that an operand leaves in global memory, for `cp.async` to fetch.
 template <class T, bool ALIGNED> struct Stored {
     const T* address;
+    bool exists = true;  // If not, it is zeros.
 };
 
 __device__ inline void commit_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -19,7 +20,9 @@ template <class T, int N> __device__ void fetch(T* to, Run<T, N> run, int count)
 }
 template <class T, bool ALIGNED> __device__ void fetch(T* to, Stored<T, ALIGNED> from, int count) {
     constexpr int N = 16 / sizeof(T);
-    if (count == N && is_aligned<uint4, ALIGNED>(from.address)) {
+    if (!from.exists) {
+        store<true>(to, Run<T, N>{}, N);
+    } else if (count == N && is_aligned<uint4, ALIGNED>(from.address)) {
         const uint32 target = __cvta_generic_to_shared(to);
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target),
                      "l"(__cvta_generic_to_global(from.address)) : "memory");
