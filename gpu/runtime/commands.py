@@ -13,7 +13,13 @@ from gpu.runtime.eager import EagerLane
 from gpu.runtime.executable import Executable
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.loaded_program import LoadedProgram
+from gpu.runtime.state_buffer import StateBuffer, state_lost
+from gpu.runtime.state_slot import stamp_at
 from gpu.runtime.translate import failing_as
+from gpu.runtime.undo import transaction
+
+_BufferKey = tuple[int, int]
+"""A program, and the number of one of its state buffers."""
 
 
 class CommandHandler:
@@ -21,6 +27,9 @@ class CommandHandler:
         self.context = context
         self.lanes: dict[int, GraphLane | EagerLane] = {}
         self._programs: dict[int, LoadedProgram] = {}
+        self._buffers: dict[_BufferKey, StateBuffer] = {}
+        self._releases: dict[int, ExitStack] = {}
+        """For each lane, what gives up its share of a state buffer."""
 
     def execute(self, command: messages.Command) -> Any:
         """The server sends no command for a lane that is running, but to look at it."""
@@ -34,15 +43,20 @@ class CommandHandler:
                 case messages.OpenLane():
                     return self._open(command)
                 case messages.CloseLane(lane):
-                    if executable := self._strip(lane):
-                        executable.close()
+                    with ExitStack() as closing:
+                        self._strip(lane, closing)
                 case messages.DescribeGraph(lane):
                     described = self.lanes[lane]
                     assert isinstance(described, GraphLane)
                     return described.executable.describe()
-                case messages.SaveState(program, stamp, target):
-                    self._programs[program].save_state(stamp, target)
+                case messages.SaveState():
+                    self._save(command)
+                case messages.PinSlot(slot, size):
+                    self.context.pins.pin("state", slot, size)
                 case messages.UnpinSlots(slots):
+                    for buffer in self._buffers.values():
+                        if buffer.unsaved in slots:
+                            buffer.unsaved = messages.NOWHERE
                     for slot in slots:
                         self.context.pins.unpin(slot)
                     self.context.backlog.keep_short()
@@ -51,21 +65,50 @@ class CommandHandler:
         return None
 
     def _open(self, command: messages.OpenLane) -> messages.OpenedLane:
-        spare = None if command.replaces is None else self._strip(command.replaces)
-        parts = (self._programs[command.program], command.values, command.layout, command.staging)
-        with ExitStack() as unused:
-            if spare:
-                unused.callback(spare.close)
+        loaded, key = self._programs[command.program], (command.program, command.state)
+        with ExitStack() as afterwards:
+            if key in self._buffers:  # It must outlive the lane that is replaced.
+                afterwards.callback(self._release, self._use(key, loaded))
+            unused = afterwards.enter_context(ExitStack())
+            spare = None if command.replaces is None else self._strip(command.replaces, unused)
             self.context.backlog.keep_short()
-            lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
+            with transaction() as undo:
+                state = None
+                if loaded.program.state:
+                    undo.callback(self._release, self._use(key, loaded))
+                    state = self._buffers[key]
+                parts = loaded, command.values, command.layout, command.staging, state
+                lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
             updated = isinstance(lane, GraphLane) and lane.executable is spare
             if updated:
                 unused.pop_all()
-        self.lanes[command.lane] = lane
+        self.lanes[command.lane], self._releases[command.lane] = lane, undo
         return messages.OpenedLane(lane.only_kernel, updated)
 
-    def _strip(self, number: int) -> Executable | None:
-        """Closes a lane, all but its exec, which must not run again unless it is updated."""
+    def _strip(self, number: int, later: ExitStack) -> Executable | None:
+        """Closes a lane. Its exec is left to `later`, and must not run again unless updated."""
         lane = self.lanes.pop(number)
-        lane.close()
-        return lane.executable if isinstance(lane, GraphLane) else None
+        executable = lane.executable if isinstance(lane, GraphLane) else None
+        if executable:
+            later.callback(executable.close)
+        with self._releases.pop(number):
+            lane.close()
+        return executable
+
+    def _use(self, key: _BufferKey, loaded: LoadedProgram) -> _BufferKey:
+        if key not in self._buffers:
+            self._buffers[key] = StateBuffer(loaded)
+        self._buffers[key].users += 1
+        return key
+
+    def _release(self, key: _BufferKey) -> None:
+        self._buffers[key].users -= 1
+        if not self._buffers[key].users:
+            self._buffers.pop(key).close()
+
+    def _save(self, command: messages.SaveState) -> None:
+        buffer = self._buffers.get((command.program, command.state))
+        if buffer and buffer.stamp == command.stamp:
+            buffer.save(command.slot)
+        elif stamp_at(self.context.arena.memory, command.slot) != command.stamp:
+            raise state_lost()

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from gpu.driver.interface import Driver, Gemm, Memcpy
+from gpu.driver.interface import Driver, Gemm, Memcpy, Memset
 from gpu.errors import Code
+from gpu.runtime import commit_kernels
 from gpu.runtime.arena import Arena
 from gpu.runtime.backlog import Backlog
 from gpu.runtime.constants import Constants
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.heap import GuardedHeap
 from gpu.runtime.memory import DeviceMemory
+from gpu.runtime.own_kernels import OwnKernels
 from gpu.runtime.pins import Pins
 from gpu.runtime.translate import failing_as
 from gpu.runtime.undo import transaction
@@ -40,13 +42,21 @@ class Context:
         self.pins = Pins(driver, arena, self.backlog)
         with failing_as(Code.DeviceInit):
             self.stream = driver.create_stream()
+        self._commit_kernels: OwnKernels | None = None
         self._has_cublas = False
         self._forms: set[Hashable] = set()
 
-    def copy(self, work: Memcpy) -> None:
+    def copy(self, work: Memcpy | Memset) -> None:
         """Returns when it is done."""
         self.driver.enqueue(self.stream, work)
         self.driver.synchronize(self.stream)
+
+    def commit_kernels(self) -> OwnKernels:
+        if not self._commit_kernels:
+            self.wait_until_quiet()
+            kernels = commit_kernels.PTX, commit_kernels.SIGNATURES
+            self._commit_kernels = self._commit_kernels or OwnKernels(self.driver, *kernels)
+        return self._commit_kernels
 
     def load_cublas(self) -> None:
         if not self._has_cublas:

@@ -6,29 +6,18 @@ of kernels alone is cheaper to launch. These read and write the staging where it
 
 from __future__ import annotations
 
-import struct
 from math import gcd
 
-from gpu.driver.interface import Driver, Kernel, Memcpy, Memset, Work
+from gpu.driver.interface import Driver, Memcpy, Memset, Work
+from gpu.runtime.own_kernels import BLOCK, OwnKernels
 
-_BLOCK = 256
 _WIDTHS = (1, 2, 4)
-
-# PTX, since a worker has no compiler but the driver's.
-_HEADER = ".version 7.8\n.target sm_{target}\n.address_size 64\n"
-_WAIT = """
-    griddepcontrol.wait;
-    mov.u32 end, %nctaid.x;
-    setp.le.u32 few, end, {multiprocessors};
-    @few griddepcontrol.launch_dependents;
-"""
-"""With few blocks, the next kernel can start at once, and fetch its weights beside this one."""
 _KERNEL = """
 .visible .entry {name}{width}(.param .u64 target, .param .u64 source, .param .u32 count) {{
-    .reg .pred past, few;
+    .reg .pred past;
     .reg .u32 block, thread, index, end;
     .reg .u64 to, value;
-    {wait}
+    $wait
     mov.u32 block, %ctaid.x;
     mov.u32 thread, %tid.x;
     mad.lo.u32 index, block, {block}, thread;
@@ -49,11 +38,9 @@ _FETCH = {
 }
 
 
-def _ptx(name: str, width: int, wait: str) -> str:
+def _ptx(name: str, width: int) -> str:
     sizes = {"width": width, "bits": 8 * width}
-    return _KERNEL.format(
-        name=name, block=_BLOCK, wait=wait, fetch=_FETCH[name].format(**sizes), **sizes
-    )
+    return _KERNEL.format(name=name, block=BLOCK, fetch=_FETCH[name].format(**sizes), **sizes)
 
 
 class CopyKernels:
@@ -62,13 +49,9 @@ class CopyKernels:
     def __init__(self, driver: Driver, limit: int) -> None:
         """They take work of up to `limit` elements."""
         self._limit = limit
-        self._waits = driver.info.arch >= 90
         if limit:
-            header = _HEADER.format(target=90 if self._waits else 75)
-            wait = _WAIT.format(multiprocessors=driver.info.multiprocessors) * self._waits
-            kinds = [(name, width) for name in _FETCH for width in _WIDTHS]
-            module = driver.load_module(b"", header + "".join(_ptx(*kind, wait) for kind in kinds))
-            self._functions = {(n, w): driver.function(module, f"{n}{w}") for n, w in kinds}
+            kinds = {f"{name}{width}": _ptx(name, width) for name in _FETCH for width in _WIDTHS}
+            self._kernels = OwnKernels(driver, "".join(kinds.values()), dict.fromkeys(kinds, "QQI"))
 
     def quickest(self, work: Work) -> Work:
         """Only the size decides, since a patch may move a node's ends but not change its type."""
@@ -80,9 +63,5 @@ class CopyKernels:
                 return self._kernel("fill", width, target, value, elements)
         return work
 
-    def _kernel(self, name: str, width: int, target: int, source: int, count: int) -> Kernel:
-        args = struct.pack("<Q", target), struct.pack("<Q", source), struct.pack("<I", count)
-        grid = -(-count // _BLOCK), 1, 1
-        return Kernel(
-            self._functions[name, width], grid, (_BLOCK, 1, 1), 0, args, programmatic=self._waits
-        )
+    def _kernel(self, name: str, width: int, target: int, source: int, count: int) -> Work:
+        return self._kernels.launch(f"{name}{width}", count, target, source, count)

@@ -10,7 +10,7 @@ from gpu.driver.interface import GEMM_CALL, DriverError, Memcpy
 from gpu.errors import Code
 from gpu.pipeline.plan import Block, Conditional, Copy, Home, Launch, Node, Product
 from gpu.runtime.lane import Lane
-from gpu.runtime.messages import STATELESS, FinishedEagerly, Site, StateMove
+from gpu.runtime.messages import FinishedEagerly, Site, StateMove
 from gpu.runtime.translate import failing_as, translate
 
 
@@ -20,8 +20,8 @@ class EagerLane(Lane):
     def run(self, lane: int, launches: int, move: StateMove) -> FinishedEagerly:
         started = perf_counter_ns()
         block = self.loaded.program.plan(self._requested_values(), self.layout).nodes
-        if move is not STATELESS:
-            self.loaded.load_state(move, self.stream)
+        if self.state:
+            self.state.begin(move, self.stream)
         self._findings: dict[tuple[Any, ...], dict[str, Any]] = {}
         for _ in range(launches):
             self._driver.take_stdout()
@@ -29,11 +29,11 @@ class EagerLane(Lane):
             self._run_block(block)
             if self.layout.status is not None:
                 self._raise_alarm(self.layout.status)
-        if move is not STATELESS:
-            self.loaded.store_state(move, self.stream)
+        if self.state:
+            self.state.commit(move, self.stream)
             with failing_as(Code.DeviceToHost):
                 self._driver.synchronize(self.stream)
-            self.loaded.stamp = move.next_stamp
+            self.state.succeed(move)
         stdout, findings = self._driver.take_stdout(), list(self._findings.values())
         return FinishedEagerly(lane, perf_counter_ns() - started, stdout, findings)
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from gpu.driver.free_list import FreeList
 from gpu.driver.interface import PAGE, Driver
+from gpu.pipeline.sizes import round_up
 from gpu.runtime.undo import transaction
 
 GUARD = 16 << 30
 """Unmapped on each side of a range: as far as a 32-bit index can reach with 8-byte elements."""
 _RANGE = 4 << 30
 _SMALL = PAGE // 2
-
-
-def round_up(size: int, unit: int) -> int:
-    return size + -size % unit
 
 
 class GuardedHeap:

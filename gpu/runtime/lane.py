@@ -15,6 +15,7 @@ from gpu.runtime.executable import Executable
 from gpu.runtime.loaded_program import LoadedProgram, at_home
 from gpu.runtime.messages import STATELESS, Site, StateMove
 from gpu.runtime.products import one_at_a_time
+from gpu.runtime.state_buffer import StateBuffer
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
 
@@ -27,8 +28,16 @@ _LAUNCHES_QUEUED = 64
 class Lane:
     """What graph and eager lanes have in common: the plan, and memory for it."""
 
-    def __init__(self, loaded: LoadedProgram, values: Values, layout: Layout, staging: int) -> None:
+    def __init__(
+        self,
+        loaded: LoadedProgram,
+        values: Values,
+        layout: Layout,
+        staging: int,
+        state: StateBuffer | None = None,
+    ) -> None:
         self.loaded = loaded
+        self.state = state
         self.layout = layout
         self.plan = loaded.program.plan(values, layout)
         self.site: Site | None = None
@@ -47,6 +56,7 @@ class Lane:
         with transaction() as self._undo:
             tensors = context.memory.allocate(loaded.heap, sizes, self._undo)
             addresses = loaded.addresses | at_home(Home.LANE, tensors)
+            addresses |= state.addresses if state else {}
             addresses[Home.STAGING, ""] = context.pins.pin("staging", staging, layout.size)
             self._undo.callback(context.pins.unpin, staging)
             with failing_as(Code.StreamCreate):
@@ -101,10 +111,11 @@ class GraphLane(Lane):
         values: Values,
         layout: Layout,
         staging: int,
+        state: StateBuffer | None = None,
         spare: Executable | None = None,
     ) -> None:
         """Reuses `spare` if it can. `executable` outlives the lane: the caller closes it."""
-        super().__init__(loaded, values, layout, staging)
+        super().__init__(loaded, values, layout, staging, state)
         self.started = 0
         self.launches = 1
         """How many the replay that was started last has."""
@@ -133,8 +144,8 @@ class GraphLane(Lane):
         try:
             if self._scalars != self._patched:
                 self._patch()
-            if move is not STATELESS:
-                self.loaded.load_state(move, self.stream)
+            if self.state:
+                self.state.begin(move, self.stream)
             self._launch()
         except DriverError as error:
             raise translate(error, Code.GraphLaunch) from error
@@ -152,8 +163,8 @@ class GraphLane(Lane):
             with failing_as(Code.GraphLaunch):
                 self._launch()
             return False
-        if self._move is not STATELESS:
-            self.loaded.stamp = self._move.next_stamp
+        if self.state:
+            self.state.succeed(self._move)
         return True
 
     def _launch(self) -> None:
@@ -164,8 +175,8 @@ class GraphLane(Lane):
             for _ in range(min(self._launches, _LAUNCHES_QUEUED)):
                 self._driver.launch(self.executable.handle, self.stream)
                 self._launches -= 1
-        if not self._launches and self._move is not STATELESS:
-            self.loaded.store_state(self._move, self.stream)
+        if not self._launches and self.state:
+            self.state.commit(self._move, self.stream)
 
     def _patch(self) -> None:
         scalars, values = bytes(self._scalars), self._requested_values()

@@ -1,17 +1,17 @@
-"""What all the lanes of one pipeline share on a device: modules, constants and state."""
+"""What all the lanes of one pipeline share on a device: modules, constants and a heap."""
 
 from __future__ import annotations
 
 from functools import partial
 
-from gpu.driver.interface import DriverError, Memcpy
-from gpu.errors import Code, Failure
+from gpu.driver.interface import Memcpy
+from gpu.errors import Code
 from gpu.pipeline.plan import Home, Launch
 from gpu.pipeline.program import Program
 from gpu.runtime.context import Context
 from gpu.runtime.heap import GuardedHeap
-from gpu.runtime.messages import NOWHERE, StateMove
-from gpu.runtime.translate import failing_as, translate
+from gpu.runtime.state_slot import StateLayout
+from gpu.runtime.translate import failing_as
 from gpu.runtime.undo import transaction
 
 Addresses = dict[tuple[Home, str], int]
@@ -28,22 +28,21 @@ class LoadedProgram:
         self.driver = context.driver
         self.heap = GuardedHeap(context.driver)
         """All that its kernels may write is here, but for module variables."""
-        self.stamp = 0
-        """That of the state which the device holds; 0 while it is undefined."""
+        self.state_layout = StateLayout(program)
         self._modules: list[int] = []
         self._functions: dict[tuple[int, str], int] = {}
         self._shared_allowed: dict[int, int] = {}
 
         with transaction() as self._undo:
-            sizes = {name: region.size for name, region in program.state.items()}
-            state = context.memory.allocate(self.heap, sizes, self._undo)
             constants = context.constants.load(program.constants, self.heap, self._undo)
-            self.addresses = at_home(Home.STATE, state) | at_home(Home.CONSTANT, constants)
+            self.addresses = at_home(Home.CONSTANT, constants)
             # Last, what needs a quiet device: long replays are held back from here to the end.
             self._provide_stack()
             with failing_as(Code.ModuleLoad):
                 self._load_modules()
                 self._remember_variables()
+                if self.state_layout.most_changes:
+                    context.commit_kernels()
                 if program.multiplies:
                     context.load_cublas()
 
@@ -96,38 +95,3 @@ class LoadedProgram:
             with failing_as(Code.CudaDriver, stage="load", kernel=launch.kernel):
                 self.driver.allow_shared(function, launch.shared)
             self._shared_allowed[function] = launch.shared
-
-    def load_state(self, move: StateMove, stream: int) -> None:
-        """Has the device hold the state that a replay starts from, and is about to change."""
-        if move.source == NOWHERE:
-            self._require(move.stamp)
-        stale, self.stamp = self.stamp != move.stamp, 0
-        if stale:
-            self._copy_state(stream, move.source, to_device=True)
-
-    def store_state(self, move: StateMove, stream: int) -> None:
-        """Queues the checkpoint. It is safe before success is known: the slot is a spare."""
-        if move.target != NOWHERE:
-            self._copy_state(stream, move.target, to_device=False)
-
-    def save_state(self, stamp: int, slot: int) -> None:
-        self._require(stamp)
-        self._copy_state(self.context.stream, slot, to_device=False)
-        with failing_as(Code.DeviceToHost):
-            self.driver.synchronize(self.context.stream)
-
-    def _require(self, stamp: int) -> None:
-        if self.stamp != stamp:
-            raise Failure(Code.StateLost, "it has no checkpoint, and its worker has restarted")
-
-    def _copy_state(self, stream: int, slot: int, *, to_device: bool) -> None:
-        start = self.context.pins.pin("state", slot, self.program.state_size)
-        for name, (_, _, offset, size) in self.program.state.items():
-            ends = self.addresses[Home.STATE, name], start + offset
-            target, source = ends if to_device else reversed(ends)
-            try:
-                if size:
-                    self.driver.enqueue(stream, Memcpy(target, source, size))
-            except DriverError as error:
-                code = Code.HostToDevice if to_device else Code.DeviceToHost
-                raise translate(error, code, field=name) from error

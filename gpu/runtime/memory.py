@@ -10,8 +10,9 @@ from typing import TypeVar
 from gpu.driver.interface import ALIGNMENT, DEFAULT_STACK, PAGE, Driver, DriverError
 from gpu.driver.status import Status
 from gpu.errors import Code, Failure, in_bytes
+from gpu.pipeline.sizes import round_up
 from gpu.runtime.backlog import Backlog
-from gpu.runtime.heap import GuardedHeap, round_up
+from gpu.runtime.heap import GuardedHeap
 from gpu.runtime.translate import failing_as, translate
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class DeviceMemory:
         self.limit = min(limit or free, free - free // 16)
         self.names: dict[int, str] = {}
         """Each tensor's, by its address."""
+        self._places: dict[int, int] = {}
         self._tensor_bytes = 0
         self._stacks_needed: Counter[int] = Counter([DEFAULT_STACK])
         self._stack = DEFAULT_STACK
@@ -62,10 +64,7 @@ class DeviceMemory:
         self._tensor_bytes += total
         undo.callback(self._uncount, total)
         for name, size in sizes.items():
-            with failing_as(Code.MemoryAllocation, field=name):
-                address = addresses[name] = self._driver.carve(place, size)
-            self.names[address] = name
-            undo.callback(self._discard, address)
+            address = addresses[name] = self._carve(name, place, size, undo)
             place += round_up(size, ALIGNMENT)
             if fill:
                 fill(name, address)
@@ -73,6 +72,17 @@ class DeviceMemory:
             with failing_as(Code.MemoryAllocation, field=largest):
                 self._driver.protect(start, round_up(extent, PAGE))
         return addresses
+
+    def part(self, name: str, whole: int, offset: int, size: int, undo: ExitStack) -> int:
+        """A tensor inside the tensor `whole`, but not at its start. Its contents are undefined."""
+        return self._carve(name, self._places[whole] + offset, size, undo) if size else 0
+
+    def _carve(self, name: str, place: int, size: int, undo: ExitStack) -> int:
+        with failing_as(Code.MemoryAllocation, field=name):
+            address = self._driver.carve(place, size)
+        self.names[address], self._places[address] = name, place
+        undo.callback(self._discard, address)
+        return address
 
     def provide_stack(self, kernel: str, size: int, undo: ExitStack) -> None:
         """The device keeps the largest stack of any kernel for every thread that it can hold."""
@@ -143,7 +153,7 @@ class DeviceMemory:
         self._tensor_bytes -= size
 
     def _discard(self, address: int) -> None:
-        del self.names[address]
+        del self.names[address], self._places[address]
         self._driver.discard(address)
 
 

@@ -16,7 +16,7 @@ from gpu.driver.interface import DeviceInfo
 from gpu.errors import Failure
 from gpu.pipeline.plan import Layout, Values
 
-START = struct.Struct("<QQqqQQ")
+START = struct.Struct("<QQq?QQ")
 """The lane, the number of launches, then a `StateMove`."""
 FINISHED = struct.Struct("<QQ")
 """The lane, and the nanoseconds that its replay took."""
@@ -29,19 +29,21 @@ NOWHERE = -1
 
 
 class StateMove(NamedTuple):
-    """Where a replay's state comes from and goes to.
+    """What a replay does with its session's state.
 
-    A stamp names one value of one session's state and is never used again, so a device that
+    A stamp names one value of one session's state and is never used again, so a buffer that
     holds the right stamp needs no upload, and one that holds any other cannot be mistaken.
     """
 
-    source: int
-    target: int
+    slot: int
+    commit: bool
+    """Whether to leave the changes in the slot. If not, the buffer has the only copy."""
     stamp: int
     next_stamp: int
+    """0 if the replay's changes are to be forgotten."""
 
 
-STATELESS = StateMove(NOWHERE, NOWHERE, 0, 0)
+STATELESS = StateMove(NOWHERE, False, 0, 0)
 
 
 def frame(message: object) -> bytes:
@@ -91,6 +93,8 @@ class OpenLane:
     eager: bool
     replaces: int | None
     """A lane to close first, whatever happens next. Its exec is reused if it fits."""
+    state: int = 0
+    """Which of the program's state buffers it runs on. One lives as long as it has a lane."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +109,20 @@ class DescribeGraph:
 
 @dataclass(frozen=True)
 class SaveState:
+    """Has the slot hold the whole state of that stamp, which no commit sent there."""
+
     program: int
+    state: int
+    slot: int
     stamp: int
-    target: int
+
+
+@dataclass(frozen=True)
+class PinSlot:
+    """Spares the replaying thread the pinning of a large slot."""
+
+    slot: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -118,7 +133,14 @@ class UnpinSlots:
 
 
 Command = (
-    LoadProgram | UnloadProgram | OpenLane | CloseLane | DescribeGraph | SaveState | UnpinSlots
+    LoadProgram
+    | UnloadProgram
+    | OpenLane
+    | CloseLane
+    | DescribeGraph
+    | SaveState
+    | PinSlot
+    | UnpinSlots
 )
 
 

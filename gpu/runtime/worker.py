@@ -89,8 +89,9 @@ class _Replayer:
                     return
                 unread += received
                 whole = len(unread) - len(unread) % START.size
-                for lane, launches, *state in START.iter_unpack(unread[:whole]):
-                    move = StateMove(*state) if state[2] else STATELESS
+                for record in START.iter_unpack(unread[:whole]):
+                    lane, launches = record[:2]
+                    move = StateMove._make(record[2:]) if record[4] else STATELESS
                     if quiescer.wanted:
                         self._held.append((perf_counter_ns(), lane, launches, move))
                     else:

@@ -10,7 +10,8 @@ import pytest
 
 from gpu.compiler.binary import Source
 from gpu.driver.interface import ALIGNMENT, DriverError, Kernel, Memcpy
-from gpu.runtime.heap import GuardedHeap, round_up
+from gpu.pipeline.sizes import round_up
+from gpu.runtime.heap import GuardedHeap
 
 SIGNATURES = {
     "affine": "Qiii",
