@@ -89,7 +89,7 @@ def _on_exit_signal(callback: Callable[[], None]) -> Iterator[None]:
 
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if callable(servers := signal.getsignal(number)):
                     signal.signal(number, partial(handle, servers))
                     restore.callback(signal.signal, number, servers)

@@ -31,7 +31,7 @@ class Settings(BaseSettings):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on; 0 picks a free one."""
     data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
-    """Where the SQLite database and the blobs are kept."""
+    """Where the SQLite database, the blobs and the state of open sessions are kept."""
     cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
     """Where compiled code is kept. Safe to delete, and to share between servers."""
     database: SecretStr | None = None
@@ -97,5 +97,7 @@ class Settings(BaseSettings):
     """Seconds that a client may stall while sending or receiving."""
     drain_timeout: Seconds = 30
     """Seconds that SIGTERM waits for requests in progress."""
+    sequence_timeout: Seconds = 600
+    """Seconds after which an idle sequence of the inference protocol ends."""
     lease: Seconds = 5
     """Seconds that replicas wait before they take over the state of a silent one."""

@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("serving", "gpu", "faults", "programs", "fusion", "software", "tools")
+BENCHMARKS = (
+    "serving",
+    "gpu",
+    "models",
+    "sessions",
+    "faults",
+    "programs",
+    "fusion",
+    "software",
+    "tools",
+)
 
 if __name__ == "__main__":
     failed = [

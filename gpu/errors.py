@@ -224,14 +224,20 @@ class Code(Enum):
         None,
         "The request conflicts with what the server holds",
         "Read the current pipeline or state, then send the request again.",
-        ("state_version", "digest"),
+        ("state_version",),
     )
     StateLost = Entry(
         409,
         None,
         "The session's state is lost",
         "Reset the state with DELETE, or set it with PUT, on the pipeline's state route.",
-        ("session",),
+        ("session", "saved_version"),
+    )
+    PreconditionFailed = Entry(
+        412,
+        None,
+        "The pipeline is not the one that If-Match names",
+        "Read the pipeline again, and send its current ETag.",
     )
     TooLarge = Entry(
         413,
@@ -290,6 +296,7 @@ class Failure(Exception):
         stage: str | None = None,
         step: str | None = None,
         pipeline: str | None = None,
+        digest: str | None = None,
         cuda: CudaStatus | None = None,
         **members: Any,
     ) -> None:
@@ -301,6 +308,9 @@ class Failure(Exception):
         self.stage = stage or code.value.stage
         self.step = step
         self.pipeline = pipeline
+        self.digest = digest
+        """That of the document concerned."""
+        self.recorded = code.value.recorded
         self.cuda = cuda
         self.members = members
         self.failure_id: str | None = None
@@ -320,6 +330,7 @@ class Failure(Exception):
             "hint": self.hint,
             "failure_id": self.failure_id,
             "pipeline": self.pipeline,
+            "digest": self.digest,
             "stage": self.stage,
             "step": self.step,
             "retryable": self.code.value.retryable,

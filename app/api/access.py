@@ -13,7 +13,11 @@ from gpu.compiler.confine import landlock_available
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import brief
 
-_OPEN_TO_ALL = re.compile(r"/|/healthz|/readyz|/v2/health/(live|ready)|/static/.*")
+_OPEN_TO_ALL = re.compile(
+    r"/|/healthz|/readyz|/v2/health/(live|ready)|/static/.*"
+    r"|/docs|/docs/static/.*|/openapi\.json|/v1/errors(/\w+)?"
+)
+"""Probes, and pages that are the same on every server."""
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::\d*)?")
 _TOKEN = re.compile(r"[!-~]+")
 

@@ -92,6 +92,7 @@ class Metrics(Collector):
                 family.add_metric([pipeline.name], of_pipeline(pipeline))
             yield family
         yield self._latency()
+        yield self._batch_sizes()
 
     def _latency(self) -> Metric:
         meaning = "From a replay's admission to its result."
@@ -102,4 +103,15 @@ class Metrics(Collector):
             buckets = [(str(2**bits / 1e9), below[bits]) for bits in _LATENCY_BITS]
             total = (stats.queue_ns + stats.run_ns) / 1e9
             histogram.add_metric([pipeline.name], [*buckets, ("+Inf", below[-1])], total)
+        return histogram
+
+    def _batch_sizes(self) -> Metric:
+        meaning = "The requests in each launch of a pipeline with `batch`."
+        histogram = Histogram("graphreel_batch_size", meaning, labels=["pipeline"])
+        for pipeline in self._engine.registry.loaded.values():
+            if batch := pipeline.program.batch:
+                below = list(accumulate(pipeline.status.batches))
+                bits = range(1, batch.max.bit_length())
+                buckets = [*((str(2**n - 1), below[n]) for n in bits), ("+Inf", below[-1])]
+                histogram.add_metric([pipeline.name], buckets, pipeline.status.batched_jobs)
         return histogram

@@ -12,6 +12,7 @@ from fastapi.openapi.utils import get_openapi
 from app.api import problems
 from app.api.routes.common import SCHEMAS
 from app.api.routes.failures import NewFault
+from app.api.routes.versions import Rollback
 from app.api.schemas import Problem
 from app.wire import inference, native
 from app.wire.documents import JSON
@@ -19,7 +20,7 @@ from gpu.pipeline.schema import json_schema
 
 _WIRE = (
     *(native.ReplayBody, native.ReplayReply, native.NewState, native.State),
-    *(inference.InferRequest, inference.InferReply, NewFault),
+    *(inference.InferRequest, inference.InferReply, NewFault, Rollback),
 )
 _INFERENCE_ERROR = {
     "type": "object",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -26,6 +27,7 @@ class Problem(BaseModel, extra="allow"):
     hint: str
     failure_id: str | None
     pipeline: str | None
+    digest: str | None = None
     stage: str | None
     step: str | None
     retryable: bool
@@ -37,6 +39,7 @@ class PipelineStats(BaseModel):
     captures: int = 0
     updates: int = 0
     graphs: int = 0
+    launches: int = 0
     failures: int = 0
     queue_ns: int = 0
     run_ns: int = 0
@@ -56,12 +59,31 @@ class PipelinePage(BaseModel):
     next: str | None
 
 
+class Version(BaseModel):
+    digest: str
+    time: datetime | None
+    current: bool
+
+
+class Versions(BaseModel):
+    versions: list[Version]
+
+
+class VersionWithDocument(Version):
+    document: dict[str, Any]
+    dims: tuple[str, ...]
+
+
 class Counters(BaseModel):
     name: str
+    digest: str
     isolated: bool
     replays: int
     failures: int
     latency: Annotated[list[int], Field(description="Replays by the bit length of their ns.")]
+    batches: Annotated[
+        list[int], Field(description="Launches by the bit length of the requests in them.")
+    ]
 
 
 class Activity(BaseModel):
@@ -88,6 +110,18 @@ class Graph(BaseModel, extra="allow"):
 
 class StateVersion(BaseModel):
     state_version: int
+
+
+class Session(BaseModel, from_attributes=True):
+    name: str
+    state_version: int
+    sequence: bool
+    lost: bool
+
+
+class SessionPage(BaseModel):
+    sessions: list[Session]
+    next: str | None
 
 
 class Blob(BaseModel, from_attributes=True):

@@ -20,6 +20,7 @@ from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Values
 from gpu.pipeline.program import Program
+from gpu.runtime.state_slot import StateLayout
 
 _THREADS = 4
 
@@ -52,12 +53,16 @@ class Builder:
         built = {target: await self._compile(document, info) for target, info in kinds.items()}
         program = next(iter(built.values()))[0]
         positions.sort(key=lambda at: -scheduler.free_memory(at))
+        state = StateLayout(program)
         spec = ProgramSpec(
             {target: pickled for target, (_, pickled) in built.items()},
-            tuple(positions[:1] if program.state else positions),
+            tuple(positions),
             program.scalars,
             program.scalar_format,
             loads_at_capture=program.multiplies,
+            blobs=program.blobs,
+            state_size=state.device_size if program.state else 0,
+            slot_size=state.slot_size,
         )
         stored = StoredPipeline(name, digest, document, program.dims)
         return Pipeline(stored, program, spec, scheduler)

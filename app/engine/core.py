@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,9 +16,8 @@ from app.engine.builder import Builder
 from app.engine.pipeline import Pipeline
 from app.engine.registry import Registry
 from app.engine.replay import Caller, Outcome, Replay
-from app.engine.sessions import Arrays
-from app.engine.shapes import ShapeKey
-from app.scheduler.attempt import abandonment
+from app.engine.sessions import Sessions
+from app.engine.shapes import ShapeEntry, ShapeKey
 from app.scheduler.core import Scheduler
 from app.scheduler.jobs import Job
 from app.scheduler.tasks import shielded, spawn
@@ -28,7 +27,7 @@ from app.store.core import Store
 from app.store.failure_log import FailureLog
 from app.store.ownership import Elsewhere
 from app.wire.replay import OutputSpec, ReplayRequest, Result
-from gpu.errors import as_failure
+from gpu.errors import Failure, as_failure
 from gpu.pipeline.plan import Values
 from gpu.pipeline.types import Array, misfit
 
@@ -52,7 +51,7 @@ class Engine:
         """At the end it stops the workers, so that no replay can hold it up, then saves state."""
         async with AsyncExitStack() as resources:
             scheduler = await resources.enter_async_context(
-                Scheduler.open(settings, failures.record)
+                Scheduler.open(settings, _Environment(blobs, failures))
             )
             builder = Builder(settings, blobs, scheduler)
             resources.callback(builder.close)
@@ -80,38 +79,44 @@ class Engine:
         try:
             shapes, options = pipeline.shapes, request.options
             key, arrays, scalars = shapes.read(request)
-            if options.if_version is not None and not pipeline.program.state:
+            if options.if_version is not None and not pipeline.state:
                 raise misfit("if_version", "left out, since the pipeline has no state", "given")
             entry = shapes.known.get(key)
-            if entry is None or pipeline.turn or options.mode != "graph":
-                spawn(self._replay_slowly(replay, key, arrays, scalars))
+            if entry is None or pipeline.state or pipeline.turn or options.mode != "graph":
+                sessions = self.registry.sessions(pipeline) if pipeline.state else None
+                spawn(self._replay_slowly(replay, sessions, key, arrays, scalars))
                 return
             caller.expect(entry.outputs)
         except Exception as error:
             replay.finish(as_failure(error))
         else:
-            self.scheduler.submit(Job(entry.variant, arrays, scalars, options.launches), replay)
+            ladder = entry.ladder if options.launches == 1 else None
+            self.scheduler.submit(
+                Job(entry.variant, arrays, scalars, options.launches, ladder), replay
+            )
 
     async def _replay_slowly(
-        self, replay: Replay, key: ShapeKey, arrays: list[Array], scalars: bytes
+        self,
+        replay: Replay,
+        sessions: Sessions | None,
+        key: ShapeKey,
+        arrays: list[Array],
+        scalars: bytes,
     ) -> None:
         """For a request that may have to wait: for its shapes to be worked out, or for its turn."""
         pipeline, options = replay.pipeline, replay.request.options
         try:
-            shapes = pipeline.shapes
-            if entry := shapes.known.get(key):
-                pass
-            elif pipeline.program.slow_layout:
-                measured = self._measurer.submit(shapes.measure, key)
-                entry = shapes.remember(key, await asyncio.wrap_future(measured))
-            else:
-                entry = shapes.remember(key, shapes.measure(key))
+            entry = pipeline.shapes.known.get(key) or await self._measure(pipeline, key)
             replay.caller.expect(entry.outputs)
-            job = Job(entry.variant, arrays, scalars, options.launches, options.mode == "check")
-            if job.check:
+            ladder = entry.ladder if options.launches == 1 else None
+            check = options.mode == "check"
+            job = Job(entry.variant, arrays, scalars, options.launches, ladder, check)
+            if check:
                 await self._builder.prepare_check(pipeline)
-            if pipeline.turn:
-                await self._take_turn(pipeline.turn, replay, job)
+            if sessions:
+                replay.finish(*await sessions.replay(replay, job))
+            elif pipeline.turn:
+                replay.finish(await replay.run(self.scheduler, job, self._settings.replay_timeout))
             else:
                 self.scheduler.submit(job, replay)
         except Elsewhere as elsewhere:
@@ -119,14 +124,12 @@ class Engine:
         except Exception as error:
             replay.finish(as_failure(error))
 
-    async def _take_turn(self, turn: asyncio.Lock, replay: Replay, job: Job) -> None:
-        """The backlog waits here, so a read, a delete or a newer generation can get in between."""
-        pipeline = replay.pipeline
-        sessions = self.registry.sessions(pipeline) if pipeline.program.state else None
-        async with turn:
-            if failure := abandonment(replay, replay.arrived, self._settings.replay_timeout):
-                raise failure
-            await (sessions.replay(replay, job) if sessions else replay.run(self.scheduler, job))
+    async def _measure(self, pipeline: Pipeline, key: ShapeKey) -> ShapeEntry:
+        shapes = pipeline.shapes
+        if not pipeline.program.slow_layout:
+            return shapes.remember(key, shapes.measure(key))
+        measuring = self._measurer.submit(shapes.measure, key)
+        return shapes.remember(key, await asyncio.wrap_future(measuring))
 
     async def run(self, pipeline: Pipeline, request: ReplayRequest) -> Result:
         """Replays for a caller that can wait, and needs outputs that last."""
@@ -136,10 +139,10 @@ class Engine:
 
     async def graph(self, pipeline: Pipeline, given: Values) -> dict[str, Any]:
         """The nodes and edges of a graph; with no values, of the one that was captured last."""
-        values = pipeline.program.placeholders(given or pipeline.status.last_captured or {})
 
         async def read_back(user: object) -> dict[str, Any]:
             try:
+                values = pipeline.program.placeholders(given or pipeline.status.last_captured or {})
                 variant = await pipeline.shapes.variant_for(values)
                 return await self.scheduler.describe(variant, values)
             finally:
@@ -148,17 +151,16 @@ class Engine:
         pipeline.users.add(user := object())
         return await shielded(read_back(user))
 
-    # State
 
-    async def read_state(self, pipeline: Pipeline, session: str) -> tuple[Arrays, int]:
-        return await shielded(self.registry.sessions(pipeline).read(pipeline, session))
+class _Environment(NamedTuple):
+    blobs: Blobs
+    failures: FailureLog
 
-    async def write_state(
-        self, pipeline: Pipeline, session: str, arrays: Arrays | None, if_version: int | None = None
-    ) -> int:
-        """Sets a session's state, or resets it if there are no arrays. Returns its new version."""
-        sessions = self.registry.sessions(pipeline)
-        return await shielded(sessions.write(pipeline, session, arrays, if_version))
+    def report(self, failure: Failure) -> None:
+        self.failures.record(failure)
+
+    async def verify(self, blobs: frozenset[str]) -> None:
+        await self.blobs.verify(blobs)
 
 
 class _Waiter:

@@ -10,8 +10,10 @@ from app.scheduler.core import Scheduler
 from app.scheduler.jobs import ProgramSpec
 from app.scheduler.tasks import spawn
 from app.store.core import StoredPipeline
+from app.store.state_schema import schema_of
 from gpu.errors import Failure
 from gpu.pipeline.program import Program
+from gpu.runtime.state_slot import StateLayout
 
 
 @dataclass(slots=True)
@@ -22,6 +24,23 @@ class Counters:
     run_ns: int = 0
     latency: list[int] = field(default_factory=lambda: [0] * 64)
     """Replays by the bit length of their nanoseconds."""
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Equal for generations that can use the same session as it lies."""
+
+    schema: str
+    slot_size: int
+    checkpoint: bool
+    layout: StateLayout = field(compare=False)
+
+    @classmethod
+    def of(cls, program: Program) -> StateSpec | None:
+        if not program.state:
+            return None
+        layout = StateLayout(program)
+        return cls(schema_of(layout.regions), layout.slot_size, program.checkpoint, layout)
 
 
 class Pipeline:
@@ -36,18 +55,19 @@ class Pipeline:
         self.handle = scheduler.register(spec)
         self.status = scheduler.program_status(self.handle)
         self.shapes = Shapes(program, self.handle)
+        self.state = StateSpec.of(program)
         self.counters = Counters()
         self.users: set[object] = set()
         """Replays and whatever else needs it. Leave by `release`."""
-        self.turn = asyncio.Lock() if program.state or program.exclusive else None
-        """Held by its one running replay, if all its lanes share memory that a replay writes."""
+        self.turn = asyncio.Lock() if program.exclusive else None
+        """Held by its one running replay, if replays change its modules' variables."""
         self._scheduler = scheduler
         self._retired = False
 
     def blame(self, failure: Failure) -> None:
         """Names the pipeline in a failure, and counts it."""
-        failure.pipeline = self.name
-        self.counters.failures += failure.code.value.recorded
+        failure.pipeline, failure.digest = self.name, self.stored.digest
+        self.counters.failures += failure.recorded
 
     def release(self, user: object) -> None:
         self.users.remove(user)

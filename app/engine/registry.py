@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from copy import copy
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,13 +15,15 @@ from app.engine.sessions import Sessions
 from app.scheduler.core import Scheduler
 from app.scheduler.tasks import shielded, spawn
 from app.settings import Settings
-from app.store.core import Store, StoredPipeline
+from app.store.core import Change, Store, StoredPipeline, check_precondition
 from app.store.ownership import Ownership
+from app.store.state_schema import relabelling
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import check_name, digest_of
 from gpu.pipeline.problems import Problems
 
 _MAX_SUBMITS = 64
+_CREATE = Change()
 
 
 class Registry:
@@ -31,6 +33,7 @@ class Registry:
         self, settings: Settings, store: Store, builder: Builder, scheduler: Scheduler
     ) -> None:
         self.loaded: dict[str, Pipeline] = {}
+        self._settings = settings
         self._store = store
         self._builder = builder
         self._scheduler = scheduler
@@ -84,7 +87,7 @@ class Registry:
         return None
 
     def sessions(self, pipeline: Pipeline) -> Sessions:
-        if not pipeline.program.state:
+        if not pipeline.state:
             hint = 'Only a pipeline with a "state" section has any.'
             raise Failure(Code.NotFound, f"pipeline '{pipeline.name}' has no state", hint=hint)
         if (sessions := self._sessions.get(pipeline.name)) is None:
@@ -94,81 +97,121 @@ class Registry:
     # Changing
 
     async def submit(
-        self, document: dict[str, Any], *, name: str | None = None, replace: bool = False
+        self, document: dict[str, Any], name: str | None = None, change: Change = _CREATE
     ) -> tuple[Pipeline, bool]:
         """Builds, warms, stores and serves a document. Returns it, and whether its name is new."""
-        return await shielded(self._submit(document, name, replace))
+        return await shielded(self._submit(document, name, change))
 
     async def _submit(
-        self, document: dict[str, Any], name: str | None, replace: bool
+        self, document: dict[str, Any], name: str | None, change: Change
     ) -> tuple[Pipeline, bool]:
         async with self._admitted():
             digest = await asyncio.to_thread(digest_of, document)
-            name = _choose_name(document, name, digest)
-            document = {"name": name, **document}
+            name = choose_name(document, name, digest)
             try:
+                if change.if_match is not None:  # The store checks too, but after the build.
+                    current = await self._store.versions(name)
+                    check_precondition(
+                        name, current[0].digest if current else None, change.if_match
+                    )
+                if change.replace and await self._store.has_old_sessions(name):
+                    old = await self.get(name)
+                    labels = relabelling(old.stored.document, old.program.state)
+                    change = change._replace(relabelling=labels)
                 async with self._lock(name):
-                    return await self._publish(name, digest, document, replace)
+                    return await self._publish(name, digest, {"name": name, **document}, change)
             except Failure as failure:
                 failure.pipeline = failure.pipeline or name
+                failure.digest = failure.digest or digest
                 raise
 
     async def _publish(
-        self, name: str, digest: str, document: dict[str, Any], replace: bool
+        self, name: str, digest: str, document: dict[str, Any], change: Change
     ) -> tuple[Pipeline, bool]:
-        write = self._store.replace if replace else self._store.create
-        if (old := self.loaded.get(name)) and old.stored.digest == digest:
-            return old, await write(old.stored, old.program.blobs)
-        pipeline = await self._builder.build(name, digest, document)
-        try:
-            await self._builder.warm(pipeline)
-            created = await write(pipeline.stored, pipeline.program.blobs)
-        except BaseException:
-            await pipeline.retire()
-            raise
         old = self.loaded.get(name)
-        self._install(pipeline)
-        await self._retire(old)
+        kept = old if old and old.stored.digest == digest and not change.reset_state else None
+        pipeline = kept or await self._builder.build(name, digest, document)
+        try:
+            if state := pipeline.state:
+                change = change._replace(schema=state.schema)
+                if state.checkpoint and not kept:
+                    self._store.state_files.check_room(state.layout.size)
+            if not kept:
+                await self._builder.warm(pipeline)
+            created = await self._store.put(pipeline.stored, pipeline.program.blobs, change)
+        except BaseException:
+            if not kept:
+                await pipeline.retire()
+            raise
+        if change.reset_state:
+            reset = Failure(Code.Conflict, "a replace reset the state while the request waited")
+            self._discard_sessions(name, reset)
+        if not kept:
+            old = self.loaded.get(name)
+            self._install(pipeline)
+            await _retire(old)
         return pipeline, created
 
-    async def delete(self, name: str) -> None:
-        await shielded(self._delete(name))
+    async def delete(self, name: str, if_match: Collection[str] | None = None) -> None:
+        await shielded(self._delete(name, if_match))
 
-    async def _delete(self, name: str) -> None:
+    async def _delete(self, name: str, if_match: Collection[str] | None) -> None:
         async with self._lock(name):
-            sessions = self._sessions.get(name)
-            async with sessions.turn if sessions else nullcontext():
-                if not await self._store.delete(name):
-                    raise _not_found(name)
-                if sessions:
-                    self._sessions.pop(name).discard()
-            await self._retire(self.loaded.pop(name, None))
+            if not await self._store.delete(name, if_match):
+                raise _not_found(name)
+            self._discard_sessions(name, _not_found(name))
+            await _retire(self.loaded.pop(name, None))
+
+    @asynccontextmanager
+    async def version(self, name: str, digest: str) -> AsyncIterator[Pipeline]:
+        """The current generation if it has that digest, and else an earlier one, built anew."""
+        if (current := self.loaded.get(name)) and current.stored.digest == digest:
+            yield current
+            return
+        document = (await self.stored_version(name, digest)).document
+        async with self._admitted():
+            pipeline = await self._builder.build(name, digest, document)
+            try:
+                yield pipeline
+            finally:
+                await pipeline.retire()
+
+    async def stored_version(self, name: str, digest: str) -> StoredPipeline:
+        if (stored := await self._store.version(name, digest)) is None:
+            await self.stored(name)
+            detail = f"pipeline '{name}' has no version {digest[:80]}"
+            raise Failure(
+                Code.NotFound, detail, hint=f"GET /v1/pipelines/{name}/versions lists them."
+            )
+        return stored
 
     def _changed_elsewhere(self, name: str, deleted: bool) -> None:
         async def catch_up() -> None:
             # Under the lock, since a load that is under way may have read the old document.
             async with self._lock(name):
-                await self._retire(self.loaded.pop(name, None))
-                if deleted and (sessions := self._sessions.pop(name, None)):
-                    async with sessions.turn:
-                        sessions.discard()
+                await _retire(self.loaded.pop(name, None))
 
-        spawn(self._retire(self.loaded.pop(name, None)))
+        if deleted:
+            detail = "another replica deleted or reset the state while the request waited"
+            self._discard_sessions(name, Failure(Code.Conflict, detail))
+        spawn(_retire(self.loaded.pop(name, None)))
         spawn(catch_up())
 
     def _install(self, pipeline: Pipeline) -> None:
         name = pipeline.name
         self.loaded[name] = pipeline
+        if pipeline.state and name not in self._sessions:
+            files = self._store.state_files
+            self._sessions[name] = Sessions(
+                name, self._settings, self._ownership, self._scheduler, files
+            )
         if sessions := self._sessions.get(name):
-            spawn(sessions.adopt(pipeline))
-        elif pipeline.program.state:
-            self._sessions[name] = Sessions(name, self._ownership, self._scheduler)
+            sessions.newest = pipeline.handle
 
-    async def _retire(self, pipeline: Pipeline | None) -> None:
-        if pipeline:
-            if pipeline.users and (sessions := self._sessions.get(pipeline.name)):
-                spawn(sessions.release(pipeline))
-            await pipeline.retire()
+    def _discard_sessions(self, name: str, reason: Failure) -> None:
+        self._ownership.doubt(name)
+        if sessions := self._sessions.pop(name, None):
+            sessions.discard(reason)
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -185,7 +228,12 @@ class Registry:
             self._submits -= 1
 
 
-def _choose_name(document: dict[str, Any], in_path: str | None, digest: str) -> str:
+async def _retire(pipeline: Pipeline | None) -> None:
+    if pipeline:
+        await pipeline.retire()
+
+
+def choose_name(document: dict[str, Any], in_path: str | None, digest: str) -> str:
     made_up = f"p-{digest.removeprefix('sha256:')[:12]}"
     name = document.get("name", made_up if in_path is None else in_path)
     check_name(name)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter_ns
 from typing import Protocol, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from app.engine.admission import Queue
 from app.engine.pipeline import Pipeline
+from app.scheduler.attempt import abandonment
 from app.scheduler.core import Scheduler
 from app.scheduler.jobs import Completion, Job
 from app.store.ownership import Elsewhere
@@ -59,6 +61,8 @@ class Replay(Struct, frozen=True, eq=False, gc=False):
                 outcome.captured,
                 queue_ns // 1000,
                 outcome.run_ns // 1000,
+                pipeline.stored.digest,
+                outcome.batched if pipeline.program.batch else None,
                 state_version,
                 outcome.stdout,
                 outcome.findings,
@@ -75,26 +79,26 @@ class Replay(Struct, frozen=True, eq=False, gc=False):
     def has_left(self) -> bool:
         return self.caller.has_left()
 
-    async def run(
-        self,
-        scheduler: Scheduler,
-        job: Job,
-        conclude: Callable[[Completion | Failure], None] | None = None,
-    ) -> None:
-        """Runs its job, and returns once that has ended. `conclude` stands in for `finish`."""
-        ticket = _Awaited(self, conclude or self.finish, asyncio.Event())
-        scheduler.submit(job, ticket)
-        await ticket.ended.wait()
+    async def run(self, scheduler: Scheduler, job: Job, patience: float) -> Completion:
+        """Runs a job in its pipeline's turn, and returns outputs that last, for `finish`."""
+        async with self.pipeline.turn or nullcontext():
+            if failure := abandonment(self, self.arrived, patience):
+                raise failure
+            ticket = _Awaited(self, asyncio.get_running_loop().create_future())
+            scheduler.submit(job, ticket)
+            return await ticket.outcome
 
 
 class _Awaited(Struct, frozen=True):
     replay: Replay
-    conclude: Callable[[Completion | Failure], None]
-    ended: asyncio.Event
+    outcome: asyncio.Future[Completion]
 
     def finish(self, outcome: Completion | Failure) -> None:
-        self.ended.set()
-        self.conclude(outcome)
+        if isinstance(outcome, Failure):
+            self.outcome.set_exception(outcome)
+        else:
+            outputs = {name: view.copy() for name, view in outcome.outputs.items()}
+            self.outcome.set_result(replace(outcome, outputs=outputs))
 
     def has_left(self) -> bool:
         return self.replay.has_left()

@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from app.scheduler.jobs import GraphVariant
+from app.scheduler.jobs import GraphVariant, Ladder
 from app.wire.replay import OutputSpec, ReplayRequest, unknown_name
-from gpu.pipeline.model import spell
+from gpu.errors import Failure
+from gpu.pipeline.model import Batch, Shape, spell
 from gpu.pipeline.plan import Values
 from gpu.pipeline.program import Program
 from gpu.pipeline.types import Array, misfit
@@ -22,11 +23,13 @@ _REMEMBERED = 1024
 ShapeKey: TypeAlias = tuple[object, ...]
 """All that a graph and a reply's shapes follow from: the mode, the outputs wanted, the structural
 scalars, and then each input's shape."""
+_Pairs: TypeAlias = tuple[tuple[str, int | float], ...]
 
 
 class ShapeEntry(NamedTuple):
     variant: GraphVariant
     outputs: OutputSpec
+    ladder: Ladder | None
 
 
 class Shapes:
@@ -39,6 +42,7 @@ class Shapes:
             for name, declared in program.inputs.items()
             if declared.shape is not None
         ]
+        self._ladder = lru_cache(_REMEMBERED // 8)(self._measure_ladder)
         self._pack = struct.Struct(program.scalar_format).pack
         self._structural = [program.scalars.index(name) for name in program.structural]
 
@@ -75,7 +79,12 @@ class Shapes:
         layout = program.layout({**dims, **scalars}, buffers)
         outputs = layout.outputs if wanted is None else {n: layout.outputs[n] for n in wanted}
         variant = GraphVariant.of(self._handle, layout, dims, eager=mode != "graph")
-        return ShapeEntry(variant, OutputSpec(outputs))
+        ladder = None
+        if (batch := program.batch) and mode == "graph" and 0 < dims[batch.dim] < batch.max:
+            others = tuple({**dims, batch.dim: 0}.items())
+            ladder = self._ladder(batch, others, tuple(scalars.items()))
+        fits = ladder and dims[ladder.dim] < ladder.sizes[-1]
+        return ShapeEntry(variant, OutputSpec(outputs), ladder if fits else None)
 
     def remember(self, key: ShapeKey, entry: ShapeEntry) -> ShapeEntry:
         if len(self.known) >= _REMEMBERED:
@@ -88,6 +97,25 @@ class Shapes:
         layout = await asyncio.to_thread(self._program.layout, values)
         dims = {name: values[name] for name in self._program.dims}
         return GraphVariant.of(self._handle, layout, dims)
+
+    def _measure_ladder(self, batch: Batch, dims: _Pairs, scalars: _Pairs) -> Ladder | None:
+        """Powers of two, and then the most. It ends at the first size that a launch cannot take."""
+        program, variants = self._program, {}
+        for size in sorted({min(2 << rung, batch.max) for rung in range(batch.max.bit_length())}):
+            sized = {**dict(dims), batch.dim: size}
+            try:
+                layout = program.layout({**sized, **dict(scalars)})
+            except Failure:
+                break
+            variants[size] = GraphVariant.of(self._handle, layout, sized)
+
+        def axis_in(shape: Shape | None) -> int | None:
+            return next((at for at, size in enumerate(shape or ()) if size.name == batch.dim), None)
+
+        inputs = tuple(axis_in(program.inputs[name].shape) for name, _, _ in self._tensors)
+        outputs = {name: axis_in(tensor.shape) or 0 for name, tensor in program.outputs.items()}
+        ladder = Ladder(batch.dim, tuple(variants), tuple(variants.values()), inputs, outputs)
+        return ladder if variants else None
 
     def _scalars(self, inputs: Mapping[str, Any]) -> tuple[bytes, tuple[int | float, ...]]:
         """All of them packed for the staging, and the structural ones."""

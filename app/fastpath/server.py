@@ -48,6 +48,8 @@ class Server(uvicorn.Server):
 
     def run_until_drained(self) -> None:
         """Takes the port first, so that a clash shows before the slow part of a start."""
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # Under nohup it stays ignored.
+            signal.signal(signal.SIGHUP, self.handle_exit)
         with self._bind() as self._socket:
             self._settings.port = self._socket.getsockname()[1]
             self.run([self._socket.dup()])

@@ -30,6 +30,8 @@ class Attempt(Struct, frozen=True, eq=False, gc=False):
     workers_lost: int = 0
     time_limit: float | None = None
     """In place of the server's replay timeout."""
+    blameless: bool = False
+    """If it fails, its parts run again apart, and the guilty one is blamed then."""
 
     def values(self) -> Values:
         spec = self.program.spec

@@ -8,12 +8,13 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from time import perf_counter_ns
 from typing import Any
 
 from app.scheduler.attempt import Attempt
+from app.scheduler.batcher import Batcher
 from app.scheduler.command_channel import WorkerGone
 from app.scheduler.device import Device
 from app.scheduler.fork_server import ForkServerClient
@@ -21,6 +22,7 @@ from app.scheduler.graph_cache import GraphCache
 from app.scheduler.host_memory import HostMemory
 from app.scheduler.jobs import (
     DeviceStatus,
+    Environment,
     GraphVariant,
     Job,
     ProgramSpec,
@@ -33,34 +35,33 @@ from app.settings import Settings
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Values
-from gpu.runtime.messages import Discover, SaveState
+from gpu.runtime.messages import Discover
 
 
 class Scheduler:
-    def __init__(self, host: HostMemory) -> None:
+    def __init__(self, host: HostMemory, settings: Settings) -> None:
         self._host = host
+        self._settings = settings
         self._devices: list[Device] = []
         self._programs: dict[int, ProgramRecord] = {}
+        self._batchers: dict[ProgramRecord, Batcher] = {}
         self._handles = itertools.count(1)
 
     @classmethod
     @asynccontextmanager
-    async def open(
-        cls, settings: Settings, report: Callable[[Failure], None]
-    ) -> AsyncIterator[Scheduler]:
-        """Finds the devices that the settings name, and starts a worker on each.
-
-        `report` gets the faults of the devices themselves, after which jobs just run again.
-        """
+    async def open(cls, settings: Settings, environment: Environment) -> AsyncIterator[Scheduler]:
+        """Finds the devices that the settings name, and starts a worker on each."""
         async with AsyncExitStack() as resources:
             host = HostMemory(int(settings.pinned_limit), settings.replay_timeout)
             resources.callback(host.close)
             forks = ForkServerClient(host.descriptor, settings.compile_timeout)
             resources.callback(forks.close)
-            scheduler = cls(host)
+            scheduler = cls(host, settings)
             resources.push_async_callback(scheduler.stop)
             for position, info in enumerate(await forks.ask(Discover(tuple(settings.device)))):
-                device = Device(position, info, forks, host, settings, scheduler._route, report)
+                device = Device(
+                    position, info, forks, host, settings, scheduler._route, environment
+                )
                 scheduler._devices.append(device)
             await asyncio.gather(*(device.main.start() for device in scheduler._devices))
             yield scheduler
@@ -76,14 +77,20 @@ class Scheduler:
         program = self._programs[job.variant.program]
         devices = program.spec.devices
         attempt = Attempt(job, ticket, program, perf_counter_ns(), devices)
-        if len(devices) == 1:
+        if job.ladder:
+            if program not in self._batchers:
+                self._batchers[program] = Batcher(
+                    program, self._route, self._settings.replay_timeout
+                )
+            self._batchers[program].submit(attempt, job.ladder)
+        elif len(devices) == 1:
             self._devices[devices[0]].submit(attempt)
         else:
             self._route(attempt)
 
     def _route(self, attempt: Attempt) -> None:
         devices = (self._devices[at] for at in attempt.devices)
-        min(devices, key=lambda device: device.load(attempt.job.variant)).submit(attempt)
+        min(devices, key=lambda device: device.load(attempt.job)).submit(attempt)
 
     # Programs
 
@@ -97,6 +104,7 @@ class Scheduler:
         """Frees all that a program holds. None of its jobs may be left."""
         program = self._programs.pop(handle)
         program.unregistered = True
+        self._batchers.pop(program, None)
         await asyncio.gather(*(cache.forget(program) for cache in self._caches()))
 
     def has_code(self, handle: int, device: DeviceInfo) -> bool:
@@ -139,7 +147,7 @@ class Scheduler:
     # State
 
     async def allocate_state(self, size: int) -> int:
-        """Sets zeroed host memory aside for a job's `StateMove`, and returns its offset."""
+        """Sets zeroed host memory aside as the slot of a `StateMove`, and returns its offset."""
         since = time.monotonic()
         while True:
             try:
@@ -148,33 +156,19 @@ class Scheduler:
                 if not await self._host.relieve(failure.members["requested"], since):
                     raise
 
-    def free_state(self, start: int, slots: tuple[int, ...]) -> None:
-        """Frees what `allocate_state` gave. `slots` are the offsets that jobs have named."""
-        unpinning = asyncio.gather(*(cache.unpin(slots) for cache in self._caches()))
-        self._host.free_after(unpinning, start)
+    def free_state(self, slot: int) -> None:
+        """Frees what `allocate_state` gave, once no worker can touch it."""
+        forgetting = (cache.states.forget_slot(slot) for cache in self._caches())
+        self._host.free_after(asyncio.gather(*forgetting, return_exceptions=True), slot)
 
     def bytes_at(self, start: int, size: int) -> memoryview:
         return self._host.bytes_at(start, size)
 
-    def keep_loaded(self, handle: int, keep: bool) -> None:
-        """Keeps a program from eviction, while its device holds the only copy of some state."""
-        self._programs[handle].holds_state = keep
-
-    async def save_state(self, handle: int, stamp: int, slot: int) -> bool:
-        """Copies state from the device to a slot. False if the device no longer has it."""
-        program = self._programs[handle]
-        cache = self._devices[program.spec.devices[0]].main.cache
-        if not (cache and program in cache.inventory.programs):
-            return False
-        try:
-            await cache.worker.call(SaveState(handle, stamp, slot))
-        except WorkerGone:
-            return False
-        except Failure as failure:
-            if failure.code is not Code.StateLost:
-                raise
-            return False
-        return True
+    async def save_state(self, slot: int) -> None:
+        """Brings a slot up to date after jobs that did not commit. Its stamp tells if it could."""
+        for cache in self._caches():
+            with suppress(WorkerGone):
+                await cache.states.save(slot)
 
     # Devices
 

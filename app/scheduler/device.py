@@ -19,14 +19,15 @@ from app.scheduler.attempt import Attempt
 from app.scheduler.fork_server import ForkServerClient
 from app.scheduler.graph_cache import GraphCache
 from app.scheduler.host_memory import HostMemory
-from app.scheduler.jobs import CHECKER, DeviceStatus, GraphVariant, Memory, WorkerStatus
-from app.scheduler.supervisor import MainSupervisor, Resources, SoloSupervisor
+from app.scheduler.jobs import CHECKER, DeviceStatus, Environment, Job, Memory, WorkerStatus
+from app.scheduler.resources import Resources
+from app.scheduler.supervisor import MainSupervisor, SoloSupervisor
 from app.scheduler.tasks import spawn
 from app.scheduler.triage import Triage
 from app.settings import Settings
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
-from gpu.runtime.messages import WorkerSettings
+from gpu.runtime.messages import STATELESS, WorkerSettings
 
 _ELSEWHERE = (Code.OutOfMemory, Code.DeviceInit, Code.WorkerLost)
 """After these, another device may have the room, or a worker."""
@@ -43,17 +44,19 @@ class Device:
         host: HostMemory,
         settings: Settings,
         route: Callable[[Attempt], None],
-        report: Callable[[Failure], None],
+        environment: Environment,
     ) -> None:
-        """`route` picks a device for an attempt anew, and `report` gets the device's own faults."""
+        """`route` picks a device for an attempt anew."""
         self.info = info
         self._position = position
         self._settings = settings
         self._route = route
-        self._report = report
+        self._environment = environment
         self._faults = 0
         self._avoided_until = 0.0
-        resources = Resources(settings, forks, host, self._evict_all_idle, self._note_fault)
+        resources = Resources(
+            settings, environment, forks, host, self._evict_all_idle, self._note_fault
+        )
         worker = WorkerSettings(
             info,
             settings.cache_dir.absolute(),
@@ -97,19 +100,23 @@ class Device:
         self._faults += 1
         self._avoided_until = time.monotonic() + _AVOID_SECONDS
         failure.detail = f"device {self.info.ordinal} ({self.info.name}) failed: {failure.detail}"
-        self._report(failure)
+        self._environment.report(failure)
 
     def caches(self) -> list[GraphCache]:
         return [supervisor.cache for supervisor in self._supervisors if supervisor.cache]
 
-    def load(self, variant: GraphVariant) -> tuple[bool, float, bool]:
-        """How unfit it is for a job. With no worker it is busiest; an idle lane breaks a tie."""
+    def load(self, job: Job) -> tuple[float, ...]:
+        """How unfit it is for a job. A session stays where it is; an idle lane breaks a tie."""
         cache, avoided = self.main.cache, time.monotonic() < self._avoided_until
         if cache is None:
-            return avoided, math.inf, True
-        pool = cache.pools.get(variant.key)
-        waiting = len(pool.waiting) if pool else 0
-        return avoided, len(cache.worker.replays.running) + waiting, not (pool and pool.idle)
+            return avoided, math.inf
+        running = len(cache.worker.replays.running)
+        if job.move is not STATELESS:
+            if buffer := cache.states.by_slot.get(job.move.slot):
+                return (-math.inf,) if buffer.unsaved else (avoided, -1)
+            return avoided, running + len(cache.states.by_slot) + cache.states.arriving
+        pool = cache.pools.get(job.variant.key)
+        return avoided, running + (len(pool.waiting) if pool else 0), not (pool and pool.idle)
 
     def free_memory(self) -> int:
         cache = self.main.cache

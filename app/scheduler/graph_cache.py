@@ -12,18 +12,19 @@ from weakref import WeakValueDictionary
 
 from app.scheduler.attempt import Attempt
 from app.scheduler.command_channel import WorkerGone
-from app.scheduler.host_memory import HostMemory
 from app.scheduler.inventory import WorkerInventory
 from app.scheduler.jobs import GraphVariant
-from app.scheduler.lanes import Lane, Pool
+from app.scheduler.lanes import Lane, Pool, pool_key
 from app.scheduler.programs import ProgramRecord
+from app.scheduler.resources import Resources
+from app.scheduler.state_buffers import StateBuffer, StateBuffers
 from app.scheduler.tasks import spawn
 from app.scheduler.watchdog import MOST_LONG
 from app.scheduler.worker_client import WorkerClient
-from app.settings import Settings
-from gpu.errors import Code, Failure, as_failure
+from gpu.errors import Code, Failure, as_failure, in_bytes
 from gpu.pipeline.plan import Values
 from gpu.runtime import messages
+from gpu.runtime.messages import STATELESS
 
 T = TypeVar("T")
 
@@ -37,25 +38,24 @@ class Owner(Protocol):
     def refuse(self, attempt: Attempt, failure: Failure) -> None:
         """Takes back an attempt that cannot start in this worker."""
 
-    async def relieve(self) -> None:
-        """Evicts all that is idle in every worker of this device."""
-
 
 class GraphCache:
-    def __init__(
-        self, worker: WorkerClient, host: HostMemory, settings: Settings, owner: Owner
-    ) -> None:
+    def __init__(self, worker: WorkerClient, resources: Resources, owner: Owner) -> None:
+        host, settings = resources.host, resources.settings
         self.worker = worker
         self.pools: dict[str, Pool] = {}
-        """By the key of their variant."""
-        self.inventory = WorkerInventory(worker, host)
+        self.inventory = WorkerInventory(worker, host, resources.environment)
+        self.states = StateBuffers(worker, self.inventory, self._submit_on, owner.refuse)
         self._replays = worker.replays
         self._host = host
         self._settings = settings
         self._owner = owner
+        self._relieve_device = resources.relieve
         self._long_ns = min(_LONG_SECONDS, settings.replay_timeout / 64) * 1e9
         self._held_back: dict[Pool, None] = {}
         """Those whose next replay waits for a long one to end, in the order of their turns."""
+        self._buffer_of: dict[Pool, StateBuffer] = {}
+        """For each pool that has a job with state. No two jobs use a buffer at once."""
         self._builder = asyncio.Lock()
         """Held to make room and to use it, so that two builds never count on the same."""
         self._turns: WeakValueDictionary[ProgramRecord, asyncio.Lock] = WeakValueDictionary()
@@ -66,8 +66,11 @@ class GraphCache:
     # Launching
 
     def submit(self, attempt: Attempt) -> None:
-        variant = attempt.job.variant
-        pool = self.pools.get(variant.key) or self._pool(attempt.program, variant)
+        job = attempt.job
+        if job.move is not STATELESS:
+            self.states.assign(attempt)
+            return
+        pool = self.pools.get(job.variant.key) or self._pool(attempt.program, job.variant)
         pool.last_used = attempt.arrived
         if pool.idle and not pool.long:
             self._replays.launch(pool.idle.pop(), attempt)
@@ -75,15 +78,29 @@ class GraphCache:
             pool.waiting.append(attempt)
             self._serve(pool)
 
-    def _release(self, lane: Lane, run_ns: int) -> None:
+    def _submit_on(self, attempt: Attempt, buffer: StateBuffer) -> None:
+        pool = self._pool(attempt.program, attempt.job.variant, buffer.number)
+        pool.last_used = attempt.arrived
+        self._buffer_of[pool] = buffer
+        pool.waiting.append(attempt)
+        self._serve(pool)
+
+    def _release_state(self, pool: Pool, *, ran: bool = False) -> None:
+        if buffer := self._buffer_of.pop(pool, None):
+            self.states.release(buffer, ran=ran)
+
+    def _release(self, lane: Lane, run_ns: int | None) -> None:
         pool = lane.pool
         lane.captured = False
-        pool.long = run_ns > self._long_ns
+        if run_ns is not None:
+            pool.long = run_ns > self._long_ns
         pool.turned_over = True
         if self._reclaiming:
             self._reclaim(lane)
         else:
             pool.idle.append(lane)
+        if self._buffer_of:
+            self._release_state(pool, ran=run_ns is not None)
         if self._held_back:
             held_back, self._held_back = self._held_back, {}
             for other in held_back:
@@ -108,18 +125,27 @@ class GraphCache:
         """Long replays take turns, but no graph's wait for another's, which may be endless."""
         running = [lane.pool for lane, _, _ in self._replays.running.values()]
         most = 1 if pool.program.struck_lately() else MOST_LONG
-        return pool not in running or sum(each.long for each in running) < most
+        has_company = any(each.variant.key == pool.variant.key for each in running)
+        return not has_company or sum(each.long for each in running) < most
 
     def _drop_abandoned(self) -> None:
         patience = self._settings.replay_timeout
-        for pool in {lane.pool for lane, _, _ in self._replays.running.values()}:
+        for pool in {
+            *self._held_back,
+            *(lane.pool for lane, _, _ in self._replays.running.values()),
+        }:
             for attempt in list(pool.waiting):
                 if attempt.drop_if_abandoned(patience):
                     pool.waiting.remove(attempt)
+                    self._release_state(pool)
 
     # Commands
 
     async def load(self, program: ProgramRecord) -> None:
+        if (size := program.spec.state_size) > (limit := self.worker.memory_limit):
+            detail = f"a session needs {in_bytes(size)}; the limit is {in_bytes(limit)}"
+            sizes: dict[str, Any] = {"requested": size, "available": limit}
+            raise Failure(Code.OutOfMemory, detail, stage="allocate", field="state", **sizes)
         async with self._building(program):
             await self._with_room(lambda: self._load(program))
 
@@ -144,10 +170,8 @@ class GraphCache:
             with suppress(WorkerGone):
                 await self._close_idle([p for p in self.pools.values() if p.program is program])
                 await self.inventory.unload(program)
-
-    async def unpin(self, slots: tuple[int, ...]) -> None:
-        with suppress(Failure, WorkerGone):
-            await self.worker.call(messages.UnpinSlots(slots))
+        if program.unregistered and program not in self.inventory.programs:
+            self.states.forget_program(program)
 
     async def evict_lanes(self) -> None:
         evicted = await self._close_idle(list(self.pools.values()))
@@ -171,20 +195,20 @@ class GraphCache:
             pool.idle.clear()
         self.pools.clear()
         self.inventory.clear()
-        return waiting
+        return waiting + self.states.abandon()
 
     # Growing
 
-    def _pool(self, program: ProgramRecord, variant: GraphVariant) -> Pool:
-        if variant.key not in self.pools:
-            self.pools[variant.key] = Pool(program, variant)
-        return self.pools[variant.key]
+    def _pool(self, program: ProgramRecord, variant: GraphVariant, state: int = 0) -> Pool:
+        if (key := pool_key(variant, state)) not in self.pools:
+            self.pools[key] = Pool(program, variant, state)
+        return self.pools[key]
 
     def _tidy(self, pool: Pool) -> None:
         self._serve(pool)
         in_use = pool.size or pool.waiting or pool.growing
-        if not in_use and self.pools.get(pool.variant.key) is pool:
-            del self.pools[pool.variant.key]
+        if not in_use and self.pools.get(pool.key) is pool:
+            del self.pools[pool.key]
 
     def _wants_lane(self, pool: Pool) -> bool:
         """Only a variant's first lane may evict: a second one is a luxury."""
@@ -247,10 +271,14 @@ class GraphCache:
         if failure.code is Code.Timeout:  # It cost a worker, and so would each further try.
             pool.program.strike(failure)
             while pool.waiting:
-                self._owner.refuse(pool.waiting.popleft(), copy(failure))
+                self._refuse_first(pool, copy(failure))
         elif not pool.size and pool.waiting and pool.waiting[0] is first:
             # It may be this request's own scalars that failed, so the next one tries afresh.
-            self._owner.refuse(pool.waiting.popleft(), failure)
+            self._refuse_first(pool, failure)
+
+    def _refuse_first(self, pool: Pool, failure: Failure) -> None:
+        self._owner.refuse(pool.waiting.popleft(), failure)
+        self._release_state(pool)
 
     async def _open_first(self, pool: Pool, values: Values) -> Lane:
         variant = pool.variant
@@ -314,7 +342,7 @@ class GraphCache:
                 if on_host or relieved:
                     raise
                 relieved = True
-                await self._owner.relieve()
+                await self._relieve_device()
 
     async def _evict(self) -> Lane | None:
         """Removes the least recently used idle lane; if all are busy, the next to finish."""

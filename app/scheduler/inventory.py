@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from app.scheduler.command_channel import WorkerGone
 from app.scheduler.host_memory import HostMemory
+from app.scheduler.jobs import Environment
 from app.scheduler.lanes import Lane, Pool
 from app.scheduler.programs import ProgramRecord
 from app.scheduler.worker_client import WorkerClient
@@ -19,7 +20,7 @@ from gpu.runtime import messages
 class WorkerInventory:
     """A lane leaves in two steps: `remove` hides it at once, then `close` or `open` frees it."""
 
-    def __init__(self, worker: WorkerClient, host: HostMemory) -> None:
+    def __init__(self, worker: WorkerClient, host: HostMemory, environment: Environment) -> None:
         self.lanes: set[Lane] = set()
         self.nodes = 0
         self.programs: dict[ProgramRecord, None] = {}
@@ -29,10 +30,12 @@ class WorkerInventory:
         self._worker = worker
 
         self._host = host
+        self._environment = environment
         self._lanes_of: Counter[ProgramRecord] = Counter()
 
     async def load(self, program: ProgramRecord) -> None:
         if program not in self.programs:
+            await self._environment.verify(program.spec.blobs)
             pickled = program.code[self._worker.target]
             await self._worker.call(messages.LoadProgram(program.handle, pickled))
         self.programs.pop(program, None)
@@ -52,7 +55,7 @@ class WorkerInventory:
         return unused is not None
 
     def _is_unused(self, program: ProgramRecord) -> bool:
-        return not (program in self._lanes_of or program in self.needed or program.holds_state)
+        return not (program in self._lanes_of or program in self.needed)
 
     async def open(self, pool: Pool, values: Values, spare: Lane | None = None) -> Lane:
         """Opens a lane, and frees `spare` whatever happens."""
@@ -71,6 +74,7 @@ class WorkerInventory:
             lane.staging,
             variant.eager,
             spare.number if spare else None,
+            pool.state,
         )
         try:
             lane.only_kernel, updated = await self._worker.call(command)

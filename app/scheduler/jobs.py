@@ -1,9 +1,9 @@
-"""What a caller gives the scheduler, and what it gets back. All but `Ticket` is plain data."""
+"""What a caller gives the scheduler, and what it gets back. Mostly plain data."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -35,6 +35,11 @@ class ProgramSpec(Struct, frozen=True):
     scalar_format: str
     loads_at_capture: bool = False
     """Whether a capture may load a library's code, which waits for running replays."""
+    blobs: frozenset[str] = frozenset()
+    state_size: int = 0
+    """What one session takes of a device."""
+    slot_size: int = 0
+    """What one session takes of host memory."""
 
 
 class GraphVariant(Struct, frozen=True):
@@ -53,6 +58,19 @@ class GraphVariant(Struct, frozen=True):
         return cls(program, layout, dims, eager, repr((program, layout.key, eager)))
 
 
+class Ladder(Struct, frozen=True):
+    """The graphs in which jobs that differ only along one dim can run together."""
+
+    dim: str
+    sizes: tuple[int, ...]
+    """Rising."""
+    variants: tuple[GraphVariant, ...]
+    """One for each size."""
+    inputs: tuple[int | None, ...]
+    """The dim's axis in each. Jobs must agree on an input that lacks it."""
+    outputs: Mapping[str, int]
+
+
 class Job(Struct, frozen=True, gc=False):
     """One replay. Its inputs must not change until it ends, since a fault may run it again."""
 
@@ -61,6 +79,8 @@ class Job(Struct, frozen=True, gc=False):
     """In the order of the layout's."""
     scalars: bytes
     launches: int = 1
+    ladder: Ladder | None = None
+    """Lets it share a launch."""
     check: bool = False
     """Runs it on a software device that collects findings."""
     move: StateMove = STATELESS
@@ -78,6 +98,18 @@ class Completion(Struct, frozen=True, gc=False):
     run_ns: int
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
+    batched: int = 1
+    """How many jobs shared its launch."""
+
+
+class Environment(Protocol):
+    """What the scheduler needs of the server around it."""
+
+    def report(self, failure: Failure) -> None:
+        """Takes a fault of a device itself, after which jobs just run again."""
+
+    async def verify(self, blobs: frozenset[str]) -> None:
+        """Raises if a blob that a worker is about to read is damaged."""
 
 
 class Ticket(Protocol):
@@ -97,6 +129,10 @@ class ProgramStatus:
     """Captures that reused an evicted exec."""
     graphs: int = 0
     isolated: bool = False
+    batches: list[int] = field(default_factory=lambda: [0] * 18)
+    """Launches that jobs could share, by the bit length of how many did."""
+    batched_jobs: int = 0
+    """The jobs of all those launches."""
     last_captured: Values | None = None
 
 

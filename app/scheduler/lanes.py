@@ -20,12 +20,19 @@ _LARGE = 64 << 10
 _numbers = itertools.count(1)
 
 
+def pool_key(variant: GraphVariant, state: int) -> str:
+    return f"{variant.key}{state}" if state else variant.key
+
+
 class Pool:
     """The lanes of one graph variant in one worker, and the attempts that wait for one."""
 
-    def __init__(self, program: ProgramRecord, variant: GraphVariant) -> None:
+    def __init__(self, program: ProgramRecord, variant: GraphVariant, state: int) -> None:
         self.program = program
         self.variant = variant
+        self.state = state
+        """The number of the state buffer that its lanes run on."""
+        self.key = pool_key(variant, state)
         self.idle: list[Lane] = []
         """The most recently used is last, and is used next: its memory is still in cache."""
         self.waiting: deque[Attempt] = deque()

@@ -19,8 +19,6 @@ class ProgramRecord:
         self.spec = spec
         self.code = dict(spec.pickled)
         self.status = ProgramStatus()
-        self.holds_state = False
-        """Some state is nowhere but in its device memory, so it must stay loaded."""
         self.unregistered = False
         self._strikes: deque[float] = deque(maxlen=_STRIKES)
         self._clean_run = 0

@@ -24,8 +24,8 @@ _FULL_OUTBOX = 12 * START.size
 class ReplayChannel(asyncio.Protocol):
     """Only the worker's word, or its reaped death, takes an attempt out of `running`."""
 
-    on_free: Callable[[Lane, int], None]
-    """Gets each lane back, with the nanoseconds that its replay took."""
+    on_free: Callable[[Lane, int | None], None]
+    """Gets each lane back, with the nanoseconds that its replay took, or None if that failed."""
     on_busy: Callable[[], None] | None
     """Called at the next launch, and then cleared."""
 
@@ -101,9 +101,9 @@ class ReplayChannel(asyncio.Protocol):
         self.on_free(lane, message.nanoseconds)
 
     def fail(self, number: int, failure: Failure) -> None:
-        lane, attempt, launched = self.running.pop(number)
+        lane, attempt, _ = self.running.pop(number)
         attempt.ticket.finish(failure)
-        self.on_free(lane, perf_counter_ns() - launched)
+        self.on_free(lane, None)
 
     def in_flight(self) -> list[Attempt]:
         return [attempt for _, attempt, _ in self.running.values()]

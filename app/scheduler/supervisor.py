@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,14 +17,12 @@ from msgspec.structs import replace
 
 from app.scheduler.attempt import MAX_WORKERS_LOST, Attempt, Crash
 from app.scheduler.command_channel import WorkerGone
-from app.scheduler.fork_server import ForkServerClient
 from app.scheduler.graph_cache import GraphCache
-from app.scheduler.host_memory import HostMemory
 from app.scheduler.jobs import Completion, Ticket
 from app.scheduler.programs import ProgramRecord
+from app.scheduler.resources import Resources
 from app.scheduler.tasks import spawn
 from app.scheduler.worker_client import WorkerClient
-from app.settings import Settings
 from gpu.errors import Code, Failure
 from gpu.runtime.messages import WorkerSettings
 from gpu.runtime.translate import is_device_fault
@@ -36,18 +33,6 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _SHORT_LIFE = 0.25
 _IDLE_SECONDS = 20.0
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What the workers of one device have in common."""
-
-    settings: Settings
-    forks: ForkServerClient
-    host: HostMemory
-    relieve: Callable[[], Awaitable[None]]
-    """Evicts all that is idle in any of them."""
-    on_device_fault: Callable[[Failure], None]
 
 
 class Supervisor(ABC):
@@ -78,9 +63,6 @@ class Supervisor(ABC):
     @abstractmethod
     def _summon(self) -> None:
         """Sees that a worker is on its way."""
-
-    async def relieve(self) -> None:
-        await self._resources.relieve()
 
     async def stop(self) -> None:
         self._stopping = True
@@ -140,7 +122,7 @@ class Supervisor(ABC):
             return None
         worker = WorkerClient(started, info, self._settings, self._go_down)
         await worker.connect()
-        cache = GraphCache(worker, resources.host, self._settings, self)
+        cache = GraphCache(worker, resources, self)
         self.cache, self._trouble = None if worker.doomed else cache, None
         if self._stopping:
             worker.process.kill()

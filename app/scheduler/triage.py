@@ -12,7 +12,7 @@ from app.scheduler.jobs import Completion, GraphVariant
 from app.scheduler.supervisor import SoloSupervisor
 from app.scheduler.tasks import spawn
 from gpu.errors import Code, Failure
-from gpu.runtime.messages import NOWHERE, STATELESS
+from gpu.runtime.messages import STATELESS
 from gpu.runtime.translate import is_device_fault
 
 _PATIENCE = 1.0
@@ -66,10 +66,10 @@ class Triage:
         return None
 
     def _convict(self, attempt: Attempt, failure: Failure) -> None:
-        job = attempt.job
-        if not job.variant.eager:
+        counts = not (attempt.job.variant.eager or attempt.blameless)
+        if counts:
             attempt.program.strike(failure)
-        if failure.step is None and job.repeatable and not job.variant.eager:
+        if counts and failure.step is None and attempt.job.repeatable:
             spawn(self._name_step(attempt, failure))
         else:
             attempt.ticket.finish(failure)
@@ -78,9 +78,7 @@ class Triage:
         """An eager run, with a sync after each step. It commits nothing and supplies no result."""
         job, variant = attempt.job, attempt.job.variant
         eager = GraphVariant.of(variant.program, variant.layout, variant.dims, eager=True)
-        move = (
-            job.move if job.move is STATELESS else job.move._replace(target=NOWHERE, next_stamp=0)
-        )
+        move = job.move if job.move is STATELESS else job.move._replace(commit=False, next_stamp=0)
         timed_out = failure.code is Code.Timeout
         rerun = replace(
             attempt,

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -38,16 +38,37 @@ class Blobs:
         self._folder = (settings.blob_dir or settings.data_dir / "blobs").absolute()
         self._uploads = self._folder / "uploads"
         self._limit = int(settings.max_blob)
+        self._intact: dict[str, tuple[int, ...]] = {}
+        """For each blob whose file matched its digest, that file's `_fingerprint`."""
         with file_errors(f"use the blob directory {self._folder}"):
             self._uploads.mkdir(parents=True, exist_ok=True)
             self._sweep(_ABANDONED_AFTER if settings.blob_dir else 0)
 
     def path(self, digest: str) -> Path | None:
-        """The blob's file, if it has one. Blocks, and may be called from any thread."""
+        """The blob's file, if it has one. Raises `Io` if that is damaged. Blocks, in any thread."""
         if not _DIGEST.fullmatch(digest):
             return None
-        with file_errors(f"read blob {digest}"):
-            return file if (file := self._file(digest)).is_file() else None
+        if (intact := self._is_intact(digest)) is False:
+            hint = "Upload the same bytes again with POST /v1/blobs, which mends it."
+            raise Failure(Code.Io, f"the file of blob {digest} is damaged", hint=hint)
+        return self._file(digest) if intact else None
+
+    async def verify(self, digests: Collection[str]) -> None:
+        """Raises `Io` if the file of one is damaged. A file is read again only once it changes."""
+        for digest in digests:
+            await asyncio.to_thread(self.path, digest)
+
+    def _is_intact(self, digest: str) -> bool | None:
+        """None if there is no file."""
+        with file_errors(f"read blob {digest}"), suppress(FileNotFoundError):
+            with self._file(digest).open("rb") as file:
+                fingerprint = _fingerprint(os.fstat(file.fileno()))
+                if self._intact.get(digest) != fingerprint:
+                    if f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" != digest:
+                        return False
+                    self._intact[digest] = fingerprint
+            return True
+        return None
 
     async def put(self, chunks: AsyncIterable[bytes], size: int | None = None) -> tuple[Blob, bool]:
         """Stores a stream, and says whether it is new. A known `size` is refused before reading."""
@@ -69,10 +90,10 @@ class Blobs:
             await asyncio.to_thread(upload.discard)
 
     async def stat(self, digest: str) -> Blob:
-        """Raises `NotFound`, also if the file was lost, so that a client sends it again."""
+        """Raises `NotFound`, also for a lost or damaged file, so that a client sends it again."""
         blob = await self._database.read(lambda connection: _find(connection, digest))
-        file = await asyncio.to_thread(self.path, digest)
-        if blob and file:
+        intact = await asyncio.to_thread(self._is_intact, digest) if blob else False
+        if blob and intact:
             return blob
         raise _not_found(digest)
 
@@ -101,6 +122,7 @@ class Blobs:
 
         # In this order a crash can leave a file without a row, but never a row without a file.
         # Freeing gigabytes is slow, so only the rename holds the lock.
+        self._intact.pop(digest, None)
         retired = self._uploads / secrets.token_hex(16)
         await self._database.write(drop_row, vital=True)
         await self._database.write(retire_file, vital=True)
@@ -117,8 +139,8 @@ class Blobs:
     def _publish(self, connection: Connection, upload: _Upload, blob: Blob) -> bool:
         advance(connection, "catalogue")
         with file_errors("store the blob"):
-            if not self._file(blob.digest).exists():
-                upload.path.rename(self._file(blob.digest))
+            file = upload.path.replace(self._file(blob.digest))  # The old one may be damaged.
+            self._intact[blob.digest] = _fingerprint(file.stat())
             folder = os.open(self._folder, os.O_RDONLY)
             try:
                 os.fsync(folder)
@@ -175,6 +197,10 @@ class _Upload:
             self._file.close()
         with suppress(OSError):
             self.path.unlink()
+
+
+def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _find(connection: Connection, digest: str) -> Blob | None:

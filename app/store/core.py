@@ -5,19 +5,26 @@ from __future__ import annotations
 import asyncio
 import fcntl
 import json
+import re
+import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from app.settings import Settings
+from app.store import checkpoints, sessions, versions
 from app.store.database import Database, advance, file_errors
-from app.store.sessions import drop_orphaned_chunks
+from app.store.state_files import StateFiles
+from app.store.state_schema import Relabelling
 from app.store.tables import blob_uses, blobs, pipelines
+from app.store.tables import versions as earlier
 from app.store.watch import OnChange, Stamp, Watcher
 from gpu.errors import Code, Failure
+from gpu.pipeline.schema import DIGEST
 
 _PAGE_BYTES = 16 << 20
 
@@ -29,11 +36,28 @@ class StoredPipeline(NamedTuple):
     dims: tuple[str, ...]
 
 
+class Change(NamedTuple):
+    """The terms on which a document is stored."""
+
+    replace: bool = False
+    if_match: Collection[str] | None = None
+    """The digests that the current document may have; "*" is any."""
+    schema: str = "{}"
+    """That of the new document's state, in which all live state must find a place."""
+    relabelling: Relabelling | None = None
+    reset_state: bool = False
+    from_file: bool = False
+
+
+_CREATE = Change()
+
+
 class Store:
     """Every method raises `Io` if storage fails. A write is durable before it returns."""
 
-    def __init__(self, database: Database, resources: ExitStack) -> None:
+    def __init__(self, database: Database, files: StateFiles, resources: ExitStack) -> None:
         self.database = database
+        self.state_files = files
         self._resources = resources
         self._watcher = Watcher(database)
 
@@ -49,7 +73,10 @@ class Store:
                 database = Database.sqlite(settings.data_dir / "graphreel.db")
             resources.callback(database.close)
             await database.migrate()
-            return cls(database, resources.pop_all())
+            files = await StateFiles.open(settings.data_dir.absolute() / "state", database)
+            with suppress(Failure):  # Then each session's first use tries again.
+                await files.recover()
+            return cls(database, files, resources.pop_all())
 
     async def close(self) -> None:
         await self._watcher.close()
@@ -64,14 +91,6 @@ class Store:
         """
         self._watcher.listeners.append(on_change)
 
-    async def create(self, pipeline: StoredPipeline, blobs: Collection[str] = ()) -> bool:
-        """True if it is new, false if the name already has this digest, else `Conflict`."""
-        return await self._put(pipeline, blobs, replace=False)
-
-    async def replace(self, pipeline: StoredPipeline, blobs: Collection[str] = ()) -> bool:
-        """Creates or replaces, keeping the state. True if the name is new."""
-        return await self._put(pipeline, blobs, replace=True)
-
     async def get(self, name: str) -> StoredPipeline | None:
         def read(connection: Connection) -> tuple[StoredPipeline, Stamp] | None:
             row = connection.execute(select(pipelines).where(pipelines.c.name == name)).first()
@@ -81,6 +100,32 @@ class Store:
             return None
         self._watcher.note_read(name, found[1])
         return found[0]
+
+    async def versions(self, name: str) -> list[versions.Version]:
+        return await self.database.read(lambda connection: versions.listing(connection, name))
+
+    async def version(self, name: str, digest: str) -> StoredPipeline | None:
+        """The current document or an earlier one, by its digest."""
+
+        def read(connection: Connection) -> StoredPipeline | None:
+            for table, key in (pipelines, pipelines.c.name), (earlier, earlier.c.pipeline):
+                query = select(key.label("name"), *table.c["digest", "dims", "document"])
+                query = query.where(key == name, table.c.digest == digest)
+                if row := connection.execute(query).first():
+                    return _decode(row)
+            return None
+
+        return await self.database.read(read) if re.fullmatch(DIGEST, digest) else None
+
+    async def file_digest(self, name: str) -> str | None:
+        """That of the document which a file had when it was last served under this name."""
+        query = select(pipelines.c.file_digest).where(pipelines.c.name == name)
+        digest: str | None = await self.database.read(lambda connection: connection.scalar(query))
+        return digest
+
+    async def has_old_sessions(self, name: str) -> bool:
+        """Whether a replace needs a `Relabelling` to tell what they hold."""
+        return await self.database.read(lambda connection: sessions.has_digests(connection, name))
 
     async def page(self, limit: int, cursor: str | None) -> tuple[list[StoredPipeline], str | None]:
         """Pipelines by name, and the next cursor. Large documents make for a shorter page."""
@@ -101,11 +146,15 @@ class Store:
 
         return await self.database.read(read)
 
-    async def delete(self, name: str) -> bool:
+    async def delete(self, name: str, if_match: Collection[str] | None = None) -> bool:
         """Deletes the pipeline with its state. False if there was none."""
 
         def write(connection: Connection) -> bool:
             advance(connection, "catalogue")
+            if digest := connection.scalar(
+                select(pipelines.c.digest).where(pipelines.c.name == name)
+            ):
+                check_precondition(name, digest, if_match)
             return (
                 connection.execute(delete(pipelines).where(pipelines.c.name == name)).rowcount > 0
             )
@@ -113,39 +162,67 @@ class Store:
         with self._watcher.writing(name):
             existed = await self.database.write(write, vital=True)
             self._watcher.note_written(name, None)
-        await drop_orphaned_chunks(self.database)
+        await checkpoints.drop_orphans(self.database)
         return existed
 
-    async def _put(self, pipeline: StoredPipeline, uses: Collection[str], replace: bool) -> bool:
-        name = pipeline.name
-
-        def write(connection: Connection) -> tuple[Stamp, bool]:
-            columns = _encode(pipeline)
-            now = advance(connection, "catalogue")
-            named = pipelines.c.name == name
-            head = select(pipelines.c.digest, pipelines.c.created, pipelines.c.replaced)
-            old = connection.execute(head.where(named)).first()
-            if old is None:
-                connection.execute(insert(pipelines).values(created=now, replaced=now, **columns))
-            elif old.digest == pipeline.digest:
-                return Stamp(old.created, old.replaced), False
-            elif replace:
-                connection.execute(update(pipelines).where(named).values(replaced=now, **columns))
-            else:
-                raise Failure(
-                    Code.Conflict,
-                    f"pipeline '{name}' already has another document",
-                    hint=f"Replace it with PUT /v1/pipelines/{name}, or choose another name.",
-                    pipeline=name,
-                    digest=old.digest,
-                )
-            _record_uses(connection, name, sorted(uses))
-            return Stamp(now if old is None else old.created, now), old is None
-
-        with self._watcher.writing(name):
-            stamp, created = await self.database.write(write)
-            self._watcher.note_written(name, stamp)
+    async def put(
+        self, pipeline: StoredPipeline, uses: Collection[str] = (), change: Change = _CREATE
+    ) -> bool:
+        """Stores a document that uses some blobs. True if its name is new."""
+        with self._watcher.writing(pipeline.name):
+            stamp, created = await self.database.write(partial(_put, pipeline, uses, change))
+            self._watcher.note_written(pipeline.name, stamp)
+        if change.reset_state:
+            await checkpoints.drop_orphans(self.database)
         return created
+
+
+def check_precondition(name: str, digest: str | None, if_match: Collection[str] | None) -> None:
+    if if_match is not None and not (digest and {digest, "*"}.intersection(if_match)):
+        now = f"is at {digest}" if digest else "does not exist"
+        detail = f"pipeline '{name}' {now}, which If-Match does not name"
+        raise Failure(Code.PreconditionFailed, detail, pipeline=name, digest=digest)
+
+
+def _put(
+    pipeline: StoredPipeline, uses: Collection[str], change: Change, connection: Connection
+) -> tuple[Stamp, bool]:
+    name, digest = pipeline.name, pipeline.digest
+    encoded = _encode(pipeline)
+    now = advance(connection, "catalogue")
+    named = pipelines.c.name == name
+    head = select(pipelines.c.digest, pipelines.c.created, pipelines.c.replaced)
+    old = connection.execute(head.where(named)).first()
+    check_precondition(name, old.digest if old else None, change.if_match)
+    columns: dict[str, object] = {"file_digest": digest} if change.from_file else {}
+    if old is None:
+        connection.execute(
+            insert(pipelines).values(created=now, replaced=now, **encoded, **columns)
+        )
+        _record_uses(connection, name, sorted(uses))
+        return Stamp(now, now), True
+    stamp = Stamp(old.created, old.replaced)
+    if old.digest != digest:
+        if not change.replace:
+            raise Failure(
+                Code.Conflict,
+                f"pipeline '{name}' already has another document",
+                hint=f"Replace it with PUT /v1/pipelines/{name}, or choose another name.",
+                pipeline=name,
+                digest=old.digest,
+            )
+        if change.relabelling:
+            sessions.relabel(connection, name, change.relabelling)
+        if not change.reset_state:
+            sessions.check_carries_over(connection, name, change.schema)
+        versions.retire_current(connection, name, digest)
+        _record_uses(connection, name, sorted(uses))
+        stamp, columns = stamp._replace(replaced=now), {**columns, **encoded}
+    if change.reset_state:
+        sessions.reset_all(connection, name, now)
+        stamp = Stamp(now, now)  # To other replicas it is as if it had been deleted first.
+    connection.execute(update(pipelines).where(named).values(**columns, **stamp._asdict()))
+    return stamp, False
 
 
 def _record_uses(connection: Connection, name: str, digests: Sequence[str]) -> None:
@@ -173,6 +250,7 @@ def _encode(pipeline: StoredPipeline) -> Mapping[str, object]:
         "dims": json.dumps(pipeline.dims),
         "size": len(document),
         "document": document,
+        "time": time.time(),
     }
 
 

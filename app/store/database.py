@@ -21,7 +21,7 @@ from gpu.errors import Code, Failure, as_failure, lacks_descriptors
 
 T = TypeVar("T")
 Work = Callable[[Connection], T]
-Counter = Literal["catalogue", "failures"]
+Counter = Literal["catalogue", "failures", "checkpoints", "identity"]
 
 POLL_INTERVAL = 0.25
 """Seconds between looks at what other replicas wrote."""

@@ -73,7 +73,7 @@ class FailureLog:
         if failure.failure_id is not None:
             return
         self.counts[failure.code.name] += 1
-        if not failure.code.value.recorded:
+        if not failure.recorded:
             return
         failure.failure_id = self.new_id()
         moment = (EPOCH + timedelta(microseconds=self._clock)).isoformat(timespec="microseconds")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -29,14 +30,22 @@ class Filter(NamedTuple):
     stage: str | None = None
     since: datetime | None = None
     """Inclusive. Without a time zone it is UTC."""
+    text: str | None = None
+    """To look for anywhere in a problem, its id included, in either case."""
 
     def admits(self, record: Record) -> bool:
         equal = all(getattr(record, field) == value for field, value in self._equalities())
-        return equal and record.id >= self._first_id()
+        return equal and record.id >= self._first_id() and self._spelt() in record.problem.lower()
 
     def clauses(self) -> list[ColumnElement[bool]]:
         equal = [failures.c[field] == value for field, value in self._equalities()]
+        if self.text:
+            equal.append(func.lower(failures.c.problem).contains(self._spelt(), autoescape=True))
         return [*equal, failures.c.id >= self._first_id()] if self.since else equal
+
+    def _spelt(self) -> str:
+        """The text as it stands in JSON."""
+        return json.dumps(self.text or "")[1:-1].lower()
 
     def _equalities(self) -> list[tuple[str, str]]:
         given = {"code": self.code, "pipeline": self.pipeline, "stage": self.stage}

@@ -22,11 +22,9 @@ from app.settings import Settings
 from app.store.background import Chore
 from app.store.core import Store
 from app.store.database import advance
-from app.store.sessions import Claim, StoredState, now
+from app.store.sessions import Claim, now
 from app.store.tables import owners, pipelines
 from gpu.errors import Code, Failure
-
-__all__ = ["Claim", "Elsewhere", "Ownership", "StoredState"]
 
 _BEATS_PER_LEASE = 5
 _LOOKS_PER_LEASE = 20
@@ -102,6 +100,11 @@ class Ownership:
                 if not rival.gone.is_set():
                     raise self._shadowed(pipeline)
 
+    def doubt(self, pipeline: str) -> None:
+        """Has the next use of a claim ask the database whether it is still ours."""
+        if claim := self._claims.get(pipeline):
+            claim.expires = 0
+
     async def close(self) -> None:
         """Releases the claims that are left. Save their sessions first."""
         await self._lookout.close()
@@ -151,7 +154,7 @@ class Ownership:
             connection.execute(update(owners).where(its_row).values(mine))
         else:
             return _Rival(row.epoch, row.beat, row.url)
-        return Claim(self._database, pipeline, epoch, self._settings.max_sessions)
+        return Claim(self._database, pipeline, epoch, self._settings)
 
     async def _renew(self) -> None:
         self._claims = {name: claim for name, claim in self._claims.items() if not claim.void}
@@ -182,8 +185,8 @@ class Ownership:
                 rival.beat = beat
 
     def _on_change(self, pipeline: str, deleted: bool) -> None:
-        if deleted and (claim := self._claims.get(pipeline)):
-            claim.expires = 0  # the next use asks the database whether it is still ours
+        if deleted:
+            self.doubt(pipeline)
 
     def _url(self) -> str:
         settings = self._settings

@@ -1,8 +1,11 @@
-"""A claim on one pipeline's state, and its sessions' checkpoints.
+"""A claim on one pipeline's state, and the rows of its sessions.
 
-The owner keeps state in memory. The store only knows whether its copy is the latest:
+The owner has the state in memory and in a state file. The store knows whether its own copy is the
+latest:
 
-    no row ──open──▶ dirty ──save──▶ clean ──open──▶ dirty ──(the owner dies)──▶ lost
+    no row ────────▶ dirty ◀─────mark_dirty─────  clean
+                       │ └───save, mark_clean───────▲
+                       └─(the owner and its file are gone)──▶ lost ──restore──▶ clean
 
 Every write checks the claim's epoch in its own transaction, so a deposed owner changes nothing.
 """
@@ -11,41 +14,23 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Row,
-    Table,
-    delete,
-    exists,
-    func,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
 
+from app.settings import Settings
+from app.store import checkpoints
+from app.store.checkpoints import Checkpoint, Holds, SessionKey
 from app.store.database import Database, T, Work
+from app.store.state_schema import DIGEST_PREFIX, Relabelling, dropped
 from app.store.tables import owners, sessions, state_chunks
 from gpu.errors import Code, Failure
-
-CHUNK = 8 << 20
-"""Bytes of state in one row and one transaction, so that no lock is held for long."""
-MAX_NAME = 200
 
 UNSAVED = "the server that held it stopped without saving it"
 REDECLARED = "the state's declarations changed"
 
-
-class Holds(StrEnum):
-    INITIAL = "initial"
-    CHECKPOINT = "checkpoint"
-    LOST = "lost"
-    RESET = "reset"
-    """As INITIAL, but only there to remember the version: it does not count as a session."""
+_BLANK = {"holds": Holds.RESET, "schema": "", "size": 0, "used": None}
 
 
 class StoredState(NamedTuple):
@@ -55,83 +40,101 @@ class StoredState(NamedTuple):
     """None for the declared first values."""
     lost: str | None = None
     """Why the state is gone, as a clause for a `StateLost` message."""
+    schema: str | None = None
+    """That of `data`. None if there is no such session."""
+    saved_version: int | None = None
+    """After a loss, that of the state which `restore` would bring back."""
+    used: float | None = None
+    """For a sequence, the time of its last request."""
+
+
+class SessionRow(NamedTuple):
+    name: str
+    state: StoredState
 
 
 class Claim:
-    """Calls for one session must not overlap. A write on a void claim raises `WorkerLost`."""
+    """But for `save`, calls for one session must not overlap. A write on a void claim raises."""
 
-    def __init__(self, database: Database, pipeline: str, epoch: int, max_sessions: int) -> None:
+    def __init__(self, database: Database, pipeline: str, epoch: int, settings: Settings) -> None:
         self.pipeline = pipeline
         self.epoch = epoch
         self.expires = 0.0
         """On the clock of `now`. The ownership renews it."""
         self.void = False
-        """For good: the claim was released or taken over, or the pipeline was deleted."""
+        """For good: the claim was released or taken over, or the state was deleted."""
         self._database = database
-        self._max_sessions = max_sessions
+        self._max_sessions = settings.max_sessions
+        self._sequence_timeout = settings.sequence_timeout
         self._opened: set[str] = set()
+        self._ours = sessions.c.pipeline == pipeline
 
     def held(self) -> bool:
         """Whether no other replica can have taken over. Check before a launch and its commit."""
         return not self.void and now() < self.expires
 
-    async def peek(self, session: str, schema: str) -> StoredState:
-        """What `open` would return, without marking or counting the session."""
-        return await self._load(session, schema, with_data=True)
+    # Reading
 
-    async def open(self, session: str, schema: str, *, resetting: bool = False) -> StoredState:
-        """Loads a session and marks it dirty: from now on only the caller's memory is right.
+    async def peek(self, session: str, schema: str, *, with_data: bool = True) -> StoredState:
+        """Reads a session, without marking or counting it."""
 
-        `schema` is a digest of the state's declarations. A lost session stays lost, unless the
-        caller is `resetting`, about to overwrite it: then only the version is returned.
+        def read(connection: Connection) -> tuple[Row[Any] | None, StoredState]:
+            return (row := self._row(connection, session)), self._state(connection, row, schema)
+
+        row, state = await self._database.read(read)
+        if row and with_data and state.schema and not state.lost and row.holds == Holds.CHECKPOINT:
+            key = SessionKey(self.pipeline, session)
+            data = await checkpoints.load(self._database, key, row.base or 0, row.size)
+            return state._replace(data=data)
+        return state
+
+    async def page(self, schema: str, limit: int, cursor: str | None) -> list[SessionRow]:
+        """The sessions after `cursor`, by name, without their data."""
+        query = select(sessions).where(self._live(), sessions.c.session > (cursor or ""))
+
+        def read(connection: Connection) -> list[SessionRow]:
+            rows = connection.execute(query.order_by(sessions.c.session).limit(limit)).all()
+            return [SessionRow(row.session, self._state(connection, row, schema)) for row in rows]
+
+        return await self._database.read(read)
+
+    # Writing
+
+    async def mark_dirty(self, session: str, schema: str, found: StoredState | None = None) -> None:
+        """Marks a session before it changes: from now on only the caller's copy is right.
+
+        `found` is what `peek` gave, unless it is open already. If that was lost, the caller is
+        overwriting it.
         """
-        state = await self._load(session, schema, with_data=not resetting)
-        if state.lost and not resetting:
-            return state
 
         def mark(connection: Connection) -> None:
-            row = self._row(connection, session)
-            if row is None or row.holds == Holds.RESET:
+            columns: dict[str, object] = {"opened_by": self.epoch}
+            if found and found.schema is None:
                 self._check_room(connection)
-            changes: dict[str, object] = {"version": state.version, "opened_by": self.epoch}
-            if state.lost:
-                changes.update(holds=Holds.LOST, schema=schema)
-            elif row is None or row.holds != Holds.CHECKPOINT:
-                changes.update(holds=Holds.INITIAL, schema=schema, size=0)
-            self._put(connection, session, changes)
+                first = {"holds": Holds.INITIAL, "schema": schema, "size": 0, "used": found.used}
+                columns |= {"version": found.version, **first}
+            elif found and found.lost:
+                columns |= {"version": found.version, "holds": Holds.LOST, "schema": schema}
+            self._put(connection, session, columns)
 
-        await self._fenced(mark)
+        await self._fenced(mark, vital=found is None)
         self._opened.add(session)
-        return state._replace(lost=None)
 
-    async def save(
-        self, session: str, schema: str, version: int, data: bytes | bytearray | memoryview | None
-    ) -> None:
-        """Checkpoints an open session and marks it clean; `open` it again before changing it.
-
-        None stands for the declared first values. State that is lost needs no call, and a void
-        claim has nothing worth saving, so then this does nothing.
-        """
-        view = memoryview(b"" if data is None else data).cast("B")
-
-        def write(connection: Connection, start: int) -> None:
-            if start < len(view):
-                key = {"pipeline": self.pipeline, "session": session, "start": start}
-                chunk = bytes(view[start : start + CHUNK])
-                connection.execute(delete(state_chunks).filter_by(**key))
-                connection.execute(insert(state_chunks).values(**key, data=chunk))
-            if start + CHUNK >= len(view):
-                holds = Holds.INITIAL if data is None else Holds.CHECKPOINT
-                clean = {"version": version, "schema": schema, "holds": holds, "size": len(view)}
-                self._put(connection, session, {**clean, "opened_by": None})
-
+    async def save(self, session: str, checkpoint: Checkpoint, *, clean: bool = True) -> None:
+        """Checkpoints an open session, unless the claim is void."""
+        write = partial(self._fenced, vital=True)
+        key = SessionKey(self.pipeline, session)
         try:
-            for start in range(0, len(view) or 1, CHUNK):
-                await self._fenced(partial(write, start=start), vital=True)
+            await checkpoints.save(write, key, self.epoch, checkpoint, clean=clean)
         except Failure:
             if not self.void:
                 raise
-        self._opened.discard(session)
+
+    async def mark_clean(self, session: str, version: int, used: float | None) -> None:
+        """Says that the checkpoint is the latest, if it has that version."""
+        saved = self._row_of(session) & (sessions.c.version == version)
+        mark = update(sessions).where(saved).values(opened_by=None, used=used)
+        await self._fenced(lambda connection: connection.execute(mark).rowcount, vital=True)
 
     async def forget(self, session: str, version: int | None = None) -> int:
         """Resets a session, lost or not, and frees its place. Returns its new version.
@@ -139,27 +142,45 @@ class Claim:
         `version` is the one in the caller's memory, if the session is open.
         """
 
-        def reset(connection: Connection) -> int:
-            old = self._state(connection, session, None)[0].version if version is None else version
-            blank = {"holds": Holds.RESET, "schema": "", "size": 0, "opened_by": self.epoch}
-            self._put(connection, session, {"version": old + 1, **blank})
+        def reset(connection: Connection) -> tuple[int, bool]:
+            row = self._row(connection, session)
+            old = self._state(connection, row, None).version if version is None else version
+            self._put(connection, session, {"version": old + 1, "opened_by": mark, **_BLANK})
             self._drop_old_resets(connection)
-            return old + 1
-
-        def mark_clean(connection: Connection) -> None:
-            unopened = self._of(sessions, session) & (sessions.c.holds == Holds.RESET)
-            connection.execute(update(sessions).where(unopened).values(opened_by=None))
+            return old + 1, bool(row and row.size)
 
         # A commit can succeed and still raise `Io`. The caller then goes on with its memory,
         # so the dirty mark only comes off once we know that the caller will not.
-        _check_name(session)
-        new_version = await self._fenced(reset)
+        mark = None if version is None else self.epoch
+        new_version, had_chunks = await self._fenced(reset, vital=True)
         self._opened.discard(session)
         with suppress(Failure):
-            await self._fenced(mark_clean)
-            while await self._fenced(partial(_drop_a_chunk, of=self._of(state_chunks, session))):
-                pass
+            if mark is not None:
+                await self.mark_clean(session, new_version, None)
+            if had_chunks:
+                chunks = SessionKey(self.pipeline, session).within(state_chunks)
+                await checkpoints.drop(self._fenced, chunks)
         return new_version
+
+    async def restore(self, session: str, version: int) -> None:
+        """Makes a lost session's last checkpoint its state again, as `version`."""
+        restored = {"version": version, "opened_by": None}
+        await self._fenced(lambda connection: self._put(connection, session, restored))
+        self._opened.discard(session)
+
+    async def end_idle_sequences(self) -> bool:
+        """Forgets those that have timed out in the store. Says whether any sequence is left."""
+        query = select(sessions.c.session, self._live()).where(self._ours, sessions.c.used > 0)
+        rows = await self._database.read(lambda connection: connection.execute(query).all())
+        if not all(live for _, live in rows):
+            await self._fenced(self._end_idle_sequences)
+            await checkpoints.drop_orphans(self._database)
+        return any(live for _, live in rows)
+
+    async def relabel(self, old: Relabelling) -> None:
+        """Gives their schema to the sessions that were saved under a digest."""
+        if await self._database.read(partial(has_digests, pipeline=self.pipeline)):
+            await self._fenced(partial(relabel, pipeline=self.pipeline, old=old), vital=True)
 
     async def release(self) -> None:
         """Lets another replica take over at once. Open sessions that were not saved are lost."""
@@ -167,43 +188,27 @@ class Claim:
         free = update(owners).where(owners.c.epoch == self.epoch).values(replica=None, url=None)
         await self._database.write(lambda connection: connection.execute(free).rowcount)
 
-    async def _load(self, session: str, schema: str, with_data: bool) -> StoredState:
-        _check_name(session)
-        state, size = await self._database.read(lambda db: self._state(db, session, schema))
-        if size is None or not with_data:
-            return state
-        data = bytearray()
-
-        def read_chunk(connection: Connection) -> None:
-            here = self._of(state_chunks, session) & (state_chunks.c.start == len(data))
-            if not (chunk := connection.scalar(select(state_chunks.c.data).where(here))):
-                raise Failure(Code.Io, f"a part of the checkpoint of session '{session}' is gone")
-            data.extend(chunk)
-
-        while len(data) < size:
-            await self._database.read(read_chunk)
-        return state._replace(data=data)
-
     def _state(
-        self, connection: Connection, session: str, schema: str | None
-    ) -> tuple[StoredState, int | None]:
-        """The session without its data, and the size of its checkpoint if it has one."""
-        row = self._row(connection, session)
+        self, connection: Connection, row: Row[Any] | None, schema: str | None
+    ) -> StoredState:
+        """The session without its data."""
         if row is None:
             first = select(owners.c.first_version).where(owners.c.pipeline == self.pipeline)
-            return StoredState(connection.scalar(first) or 0), None
+            return StoredState(connection.scalar(first) or 0)
         # Our own mark on a session that we never handed out is a commit whose reply was lost.
         mine = row.opened_by == self.epoch
-        dirty = session in self._opened if mine else row.opened_by is not None
-        redeclared = row.holds != Holds.RESET and schema not in (None, row.schema)
-        if dirty or row.holds == Holds.LOST:
-            # The last version went with the memory that held it. Nothing steps a million times
-            # a second, so the time in microseconds is above it.
-            version = max(row.version + 1, time.time_ns() // 1000)
-            return StoredState(version, lost=REDECLARED if redeclared else UNSAVED), None
-        if redeclared:
-            return StoredState(row.version + 1, lost=REDECLARED), None
-        return StoredState(row.version), row.size if row.holds == Holds.CHECKPOINT else None
+        dirty = row.session in self._opened if mine else row.opened_by is not None
+        gone = dirty or row.holds == Holds.LOST
+        version = _above(row.version) if gone else row.version
+        if self._timed_out(row):
+            return StoredState(version + 1)
+        if row.holds == Holds.RESET:
+            return StoredState(version, None, UNSAVED, "") if dirty else StoredState(version)
+        state = StoredState(version, schema=row.schema, used=row.used)
+        if schema is not None and dropped(row.schema, schema):
+            return state._replace(version=version + (not gone), lost=REDECLARED)
+        saved_version = None if row.holds == Holds.LOST else row.version
+        return state._replace(lost=UNSAVED, saved_version=saved_version) if gone else state
 
     async def _fenced(self, work: Work[T], vital: bool = False) -> T:
         def fence(connection: Connection) -> T:
@@ -221,9 +226,26 @@ class Claim:
 
         return await self._database.write(fence, vital=vital)
 
+    def _timed_out(self, row: Row[Any]) -> bool:
+        idle = row.used is not None and row.used < time.time() - self._sequence_timeout
+        return idle and row.session not in self._opened
+
+    def _idle(self) -> ColumnElement[bool]:
+        """`_timed_out` as a clause."""
+        idle = func.coalesce(sessions.c.used, time.time()) < time.time() - self._sequence_timeout
+        return idle & sessions.c.session.not_in(list(self._opened))
+
+    def _live(self) -> ColumnElement[bool]:
+        return self._ours & (sessions.c.holds != Holds.RESET) & ~self._idle()
+
+    def _end_idle_sequences(self, connection: Connection) -> None:
+        ended = {"version": _above(0), "opened_by": None, **_BLANK}
+        connection.execute(update(sessions).where(self._ours, self._idle()).values(ended))
+        self._drop_old_resets(connection)
+
     def _check_room(self, connection: Connection) -> None:
-        live = (sessions.c.pipeline == self.pipeline) & (sessions.c.holds != Holds.RESET)
-        if connection.execute(select(func.count()).where(live)).scalar_one() >= self._max_sessions:
+        count = connection.execute(select(func.count()).where(self._live())).scalar_one()
+        if count >= self._max_sessions:
             raise Failure(
                 Code.Overloaded,
                 f"pipeline '{self.pipeline}' has {self._max_sessions} sessions, which is the limit",
@@ -234,8 +256,7 @@ class Claim:
 
     def _drop_old_resets(self, connection: Connection) -> None:
         """Bounds the rows of ended sessions. New sessions then start above their versions."""
-        resets = (sessions.c.pipeline == self.pipeline) & (sessions.c.holds == Holds.RESET)
-        resets &= sessions.c.opened_by.is_(None)
+        resets = self._ours & (sessions.c.holds == Holds.RESET) & sessions.c.opened_by.is_(None)
         tally = select(func.count(), func.max(sessions.c.version)).where(resets)
         count, highest = connection.execute(tally).one()
         if count >= self._max_sessions:
@@ -243,46 +264,60 @@ class Claim:
             lower = (owners.c.pipeline == self.pipeline) & (owners.c.first_version < highest)
             connection.execute(update(owners).where(lower).values(first_version=highest))
 
-    def _row(self, connection: Connection, session: str) -> Row[Any] | None:
-        return connection.execute(select(sessions).where(self._of(sessions, session))).first()
+    def _row_of(self, session: str) -> ColumnElement[bool]:
+        return SessionKey(self.pipeline, session).within(sessions)
 
-    def _put(self, connection: Connection, session: str, columns: dict[str, object]) -> None:
-        change = update(sessions).where(self._of(sessions, session)).values(columns)
+    def _row(self, connection: Connection, session: str) -> Row[Any] | None:
+        return connection.execute(select(sessions).where(self._row_of(session))).first()
+
+    def _put(self, connection: Connection, session: str, columns: dict[str, Any]) -> None:
+        change = update(sessions).where(self._row_of(session)).values(columns)
         if not connection.execute(change).rowcount:
             key = {"pipeline": self.pipeline, "session": session}
             connection.execute(insert(sessions).values(key | columns))
 
-    def _of(self, table: Table, session: str) -> ColumnElement[bool]:
-        return (table.c.pipeline == self.pipeline) & (table.c.session == session)
+
+def has_digests(connection: Connection, pipeline: str) -> bool:
+    old = sessions.c.schema.startswith(DIGEST_PREFIX) & (sessions.c.holds != Holds.LOST)
+    return bool(connection.scalar(select(func.count()).where(sessions.c.pipeline == pipeline, old)))
 
 
-async def drop_orphaned_chunks(database: Database) -> None:
-    """Frees the checkpoints of deleted pipelines. What a failure leaves, the next call takes."""
-    chunk = state_chunks.c
-    its_session = (sessions.c.pipeline == chunk.pipeline) & (sessions.c.session == chunk.session)
-    with suppress(Failure):
-        while await database.write(partial(_drop_a_chunk, of=~exists().where(its_session))):
-            pass
+def relabel(connection: Connection, pipeline: str, old: Relabelling) -> None:
+    rows = update(sessions).where(sessions.c.pipeline == pipeline, sessions.c.schema == old.digest)
+    # That version saved in place, so the checkpoint of a session that it left dirty may be torn.
+    connection.execute(rows.where(sessions.c.opened_by.is_not(None)).values(holds=Holds.LOST))
+    connection.execute(rows.values(schema=old.schema, base=0))
 
 
-def _drop_a_chunk(connection: Connection, of: ColumnElement[bool]) -> bool:
-    key = connection.execute(select(*state_chunks.primary_key).where(of).limit(1)).first()
-    if key:
-        connection.execute(delete(state_chunks).filter_by(**key._mapping).where(of))
-    return key is not None
+def check_carries_over(connection: Connection, pipeline: str, schema: str) -> None:
+    """Raises `Conflict` if some session has a tensor for which `schema` has no place."""
+    live = (sessions.c.pipeline == pipeline) & sessions.c.holds.not_in([Holds.RESET, Holds.LOST])
+    live &= ~sessions.c.schema.startswith(DIGEST_PREFIX)  # Those were lost already.
+    tally = select(sessions.c.schema, func.count()).where(live).group_by(sessions.c.schema)
+    losses = [(dropped(old, schema), count) for old, count in connection.execute(tally)]
+    if names := sorted({name for names, _ in losses for name in names}):
+        count = sum(count for names, count in losses if names)
+        raise Failure(
+            Code.Conflict,
+            f"the new document has no state of the same name, type and shape as "
+            f"'{names[0]}', which {count} {'session has' if count == 1 else 'sessions have'}",
+            hint="Keep that declaration, or add ?reset_state=true to reset every session.",
+            pipeline=pipeline,
+        )
+
+
+def reset_all(connection: Connection, pipeline: str, epoch: int) -> None:
+    """Ends every session, and voids the owner's claim. `epoch` is one that no claim has had."""
+    unowned = {"epoch": epoch, "replica": None, "url": None, "first_version": _above(0)}
+    connection.execute(update(owners).where(owners.c.pipeline == pipeline).values(unowned))
+    connection.execute(delete(sessions).where(sessions.c.pipeline == pipeline))
+
+
+def _above(version: int) -> int:
+    """Above any that a session had in memory, since nothing steps a million times a second."""
+    return max(version + 1, time.time_ns() // 1000)
 
 
 def now() -> float:
     """A monotonic clock that also runs while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def _check_name(session: str) -> None:
-    if len(session) > MAX_NAME:
-        raise Failure(
-            Code.InvalidParameter,
-            f"a session's name may have at most {MAX_NAME} characters",
-            field="session",
-            expected=f"at most {MAX_NAME} characters",
-            got=f"{len(session)} characters",
-        )

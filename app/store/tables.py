@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     Dialect,
+    Double,
     ForeignKey,
     Index,
     Integer,
@@ -16,7 +17,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration. Knowing it here saves importing Alembic at an ordinary start."""
 
 
@@ -51,6 +52,21 @@ pipelines = Table(
     # Two values of the catalogue's counter: a delete and a new submit change both.
     Column("created", BigInteger, nullable=False),
     Column("replaced", BigInteger, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("document", Text, nullable=False),
+    Column("time", Double),
+    # That of the document in the file that --load last served under this name.
+    Column("file_digest", Text),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("pipeline", Key, ForeignKey("pipelines.name", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Key, primary_key=True),
+    Column("replaced", BigInteger, nullable=False),
+    Column("time", Double),
+    Column("dims", Text, nullable=False),
     Column("size", Integer, nullable=False),
     Column("document", Text, nullable=False),
 )
@@ -110,6 +126,10 @@ sessions = Table(
     Column("size", BigInteger, nullable=False),
     # The dirty mark: the epoch whose owner may have newer state in its memory.
     Column("opened_by", BigInteger),
+    # The `start` of its checkpoint's first chunk.
+    Column("base", BigInteger),
+    # For a sequence, about when its last request came.
+    Column("used", Double),
 )
 
 # No foreign key: a cascade would delete gigabytes in one transaction.

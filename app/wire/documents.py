@@ -56,21 +56,21 @@ def _check_nesting(value: Any) -> None:
         raise RecursionError
 
 
-def decode(decoder: msgspec.json.Decoder[Shaped], body: Bytes) -> Shaped:
+def decode(decoder: msgspec.json.Decoder[Shaped], body: Bytes, pointer: str = "") -> Shaped:
     """Reads a document of a known structure. Its `Raw` members are left as text."""
     try:
         # Bare NaN and a byte-order mark pass here, and all else gets a precise failure.
         return decoder.decode(msgspec.json.encode(read_document(body)))
     except msgspec.ValidationError as error:
-        raise _misshapen(str(error), decoder.type) from None
+        raise _misshapen(str(error), decoder.type, pointer) from None
 
 
-def _misshapen(message: str, structure: Any) -> Failure:
+def _misshapen(message: str, structure: Any, root: str) -> Failure:
     detail, _, path = message.partition(" - at `$")
-    pointer = child("", *re.findall(r"\w+", path))
+    pointer = child(root, *re.findall(r"\w+", path))
     if unknown := _UNKNOWN_FIELD.fullmatch(detail):
         detail = f"unknown member {brief(unknown[1])}"
-        if not pointer:
+        if pointer == root:
             detail += did_you_mean(unknown[1], structure.__struct_fields__)
         pointer = child(pointer, unknown[1][:80])
     elif detail.startswith("Invalid enum value"):  # `mode` is the only one.

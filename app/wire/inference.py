@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec.structs import replace
 
 from app.wire import lists
 from app.wire.binary import bytes_of, view_tensor
-from app.wire.documents import JSON, Bytes, unreadable
+from app.wire.documents import JSON, Bytes, decode, read_document, unreadable
 from app.wire.replay import (
+    MAX_SESSION_NAME,
     InputSpec,
     Natural,
     Options,
     ReplayRequest,
     ReplyWriter,
     Result,
+    SequenceStep,
     SessionName,
     unknown_name,
 )
@@ -36,6 +40,7 @@ DATATYPES: Mapping[DType, str] = {
 }
 
 _REMEMBERED_JSON = 2048
+_NEAR_MISS = 0.78
 
 
 class TensorParameters(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -52,9 +57,11 @@ class TensorParameters(Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 class InferParameters(Options, kw_only=True):
+    session: SessionName | UnsetType = UNSET  # type: ignore[assignment]
     binary_data_output: bool = False
-    sequence_id: int | SessionName = 0
+    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=MAX_SESSION_NAME)] = 0
     sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class InferInput(Struct, omit_defaults=True, gc=False):
@@ -72,7 +79,7 @@ class WantedOutput(Struct, omit_defaults=True, frozen=True, gc=False):
 
 class InferRequest(Struct, omit_defaults=True, gc=False):
     id: str | None = None
-    parameters: InferParameters | None = None
+    parameters: Annotated[Raw, Meta(extra_json_schema={"type": "object"})] | UnsetType = UNSET
     inputs: tuple[InferInput, ...] = ()
     outputs: tuple[WantedOutput, ...] | None = None
 
@@ -90,6 +97,8 @@ class InferFacts(Struct, omit_defaults=True, gc=False):
     captured: bool
     queue_us: int
     run_us: int
+    digest: str
+    batched: int | None = None
     state_version: int | None = None
     stdout: str | None = None
     findings: str | None = None
@@ -104,7 +113,10 @@ class InferReply(Struct, omit_defaults=True, gc=False):
 
 
 _REQUEST = msgspec.json.Decoder(InferRequest)
-_DEFAULTS = InferParameters()
+_PARAMETERS = msgspec.json.Decoder(InferParameters)
+_DEFAULTS = Options(), False, None
+_IGNORED = ("priority", "timeout")
+"""The protocol's own, which mean nothing here."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -119,6 +131,8 @@ def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) 
     if json_size is None:
         position = len(body)
         request, text_of = lists.decode_around_lists(_REQUEST, body)
+    elif json_size == 0:
+        return _read_raw(model, spec, body)
     elif (position := json_size) > len(body):
         raise unreadable(f"the JSON is said to have {position} bytes, but the body has {len(body)}")
     elif position < _REMEMBERED_JSON:
@@ -149,12 +163,65 @@ def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) 
     if position < len(body):
         raise unreadable(f"{len(body) - position} bytes follow the last binary tensor")
 
-    given = request.parameters or _DEFAULTS
-    form, outputs = _form(model, given.binary_data_output, request.outputs)
-    if not given.sequence_id:
-        return ReplayRequest(inputs, given, outputs, form, request.id)
-    given = msgspec.structs.replace(given, session=str(given.sequence_id))
-    return ReplayRequest(inputs, given, outputs, form, request.id, given.sequence_start)
+    given = request.parameters
+    options, binary, sequence = _DEFAULTS
+    if given is not UNSET:
+        read = (
+            _read_remembered if len(text := text_of(given)) < _REMEMBERED_JSON else _read_parameters
+        )
+        options, binary, sequence = read(text)
+    form, outputs = _form(model, binary, request.outputs)
+    return ReplayRequest(inputs, options, outputs, form, request.id, sequence)
+
+
+def _read_parameters(text: bytes) -> tuple[Options, bool, SequenceStep | None]:
+    """The options, whether outputs are binary by default, and the step of a sequence."""
+    if text == b"null":
+        return _DEFAULTS
+    given = decode(_PARAMETERS, text, "/parameters")
+    ours = InferParameters.__struct_fields__
+    for name in read_document(text).keys() - {*ours, *_IGNORED}:
+        # Triton takes any parameter, but a slip in one of ours could step the wrong session.
+        if meant := get_close_matches(name[:80].lower(), ours, 1, _NEAR_MISS):
+            detail = f"there is no parameter {brief(name)}; did you mean '{meant[0]}'?"
+            raise Failure(Code.InvalidParameter, detail, field=name[:80], expected=meant[0])
+    session: Any = given.session
+    sequence = None
+    if given.sequence_id:
+        if session not in (UNSET, str(given.sequence_id)):
+            raise misfit("session", "left out, since `sequence_id` names it", brief(session))
+        session = str(given.sequence_id)
+        sequence = SequenceStep(given.sequence_start, given.sequence_end)
+    elif given.sequence_start or given.sequence_end:
+        failure = misfit(
+            "sequence_id", "given to start or end a sequence", brief(given.sequence_id)
+        )
+        failure.hint, failure.status = 'Give an id other than 0 and "".', 400
+        raise failure
+    options = replace(given, session="default" if session is UNSET else session)
+    return options, given.binary_data_output, sequence
+
+
+_read_remembered = lru_cache(4096)(_read_parameters)
+
+
+def _read_raw(model: str, spec: InputSpec, body: Bytes) -> ReplayRequest:
+    """A body with no JSON is the one input that the model needs, and all outputs are binary."""
+    needed = [name for name, declared in spec.items() if declared.default is None] or list(spec)
+    if len(needed) != 1:
+        hint = "Put JSON that names the inputs before their bytes."
+        raise unreadable(f"a raw request needs a model of one input, not {len(needed)}", hint)
+    [name] = needed
+    dtype, sizes = spec[name].dtype, [size.constant for size in spec[name].shape or ()]
+    if sizes.count(None) > 1:
+        raise unreadable(
+            f"a raw request cannot tell the shape of '{name}', which has two free axes"
+        )
+    free = len(body) // (dtype.itemsize * math.prod(filter(None, sizes)))
+    shape = tuple(free if size is None else size for size in sizes)
+    array = view_tensor(body, 0, len(body), dtype, shape, name)
+    value = to_scalar(array, dtype, name) if spec[name].shape is None else array
+    return ReplayRequest({name: value}, Options(), None, _form(model, True, None)[0])
 
 
 @lru_cache(1024)
@@ -222,6 +289,8 @@ class _InferWriter(ReplyWriter):
             result.captured,
             result.queue_us,
             result.run_us,
+            result.digest,
+            result.batched,
             result.state_version,
             result.stdout,
             # A parameter cannot be a list.

@@ -60,6 +60,8 @@ class ReplayReply(msgspec.Struct, omit_defaults=True, gc=False):
     mode: str
     captured: bool
     timing: Timing
+    digest: str
+    batched: int | None = None
     state_version: int | None = None
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
@@ -195,6 +197,8 @@ def _reply(result: Result, outputs: dict[str, Raw] | UnsetType) -> bytes:
             result.mode,
             result.captured,
             Timing(result.queue_us, result.run_us),
+            result.digest,
+            result.batched,
             result.state_version,
             result.stdout,
             result.findings,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Annotated, Any, Literal, Protocol, TypeAlias, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -59,6 +59,9 @@ class Result(Struct, gc=False):
     captured: bool
     queue_us: int
     run_us: int
+    digest: str
+    batched: int | None = None
+    """How many requests shared its launch, if its pipeline has `batch`."""
     state_version: int | None = None
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
@@ -109,6 +112,13 @@ class OutputSpec(dict[Form, ReplyWriter]):
         return writer
 
 
+class SequenceStep(NamedTuple):
+    """Makes a request's session a sequence of the inference protocol."""
+
+    starts: bool
+    ends: bool
+
+
 class ReplayRequest(Struct, gc=False):
     inputs: dict[str, Any]
     """Arrays, and numbers for scalars."""
@@ -117,8 +127,7 @@ class ReplayRequest(Struct, gc=False):
     form: Form
     id: str | None = None
     """For the reply to repeat."""
-    restarts: bool = False
-    """The session goes back to its first state before this replay."""
+    sequence: SequenceStep | None = None
 
 
 def unknown_name(kind: str, name: str, known: Mapping[str, object]) -> Failure:

@@ -28,6 +28,7 @@ class ServerError(Error):
     hint: str | None = None
     failure_id: str | None = None
     pipeline: str | None = None
+    digest: str | None = None
     stage: str | None = None
     step: str | None = None
     retryable: bool = False
@@ -271,13 +272,17 @@ class Conflict(ServerError):
     """The request conflicts with what the server holds."""
 
     state_version: int | None = None
-    digest: str | None = None
 
 
 class StateLost(ServerError):
     """The session's state is lost."""
 
     session: str | None = None
+    saved_version: int | None = None
+
+
+class PreconditionFailed(ServerError):
+    """The pipeline is not the one that If-Match names."""
 
 
 class TooLarge(ServerError):

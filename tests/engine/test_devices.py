@@ -18,13 +18,15 @@ def each(server, member):
     return [device[member] for device in server.get("/v1/devices")["devices"]]
 
 
-def test_stateless_replays_spread_and_state_stays(serve):
+def test_replays_and_sessions_spread_and_a_session_stays(serve):
     server = serve(*TWO)
     assert each(server, "index") == [0, 1]
     counter = server.submit(COUNTER)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: server.replay(counter), range(40)))
         assert sorted(each(server, "graphs")) == [0, 1]
+        assert [server.replay(counter, session=s)["state_version"] for s in "aa"] == [1, 2]
+        assert each(server, "graphs") == [1, 1]
         before = each(server, "graphs")
 
         slow = server.submit(SLOW)

@@ -110,7 +110,7 @@ def test_clients_that_together_pass_a_budget_take_turns(serve, limit):
     assert server.device()["graphs"] <= 3
 
 
-def test_idle_pipelines_make_room_but_state_without_a_checkpoint_stays(serve):
+def test_idle_pipelines_make_room_and_state_without_a_checkpoint_moves_to_the_host(serve):
     server = serve("--memory-limit", "4MiB")
     ballast = {"count": "int64[131072]"}
     kept = server.submit(named(COUNTER, "kept", state=ballast, checkpoint=False))
@@ -119,8 +119,7 @@ def test_idle_pipelines_make_room_but_state_without_a_checkpoint_stays(serve):
     for turn in (1, 2):
         for name in (kept, movable):
             assert server.replay(name)["outputs"] == {"seen": [turn]}
-        assert server.replay(hog, {"size": (5 << 19) + turn})["outputs"] == {"y": [7]}
-        problem(server.post(hog, {"size": 7 << 19}), "OutOfMemory")
+        assert server.replay(hog, {"size": (7 << 19) + turn})["outputs"] == {"y": [7]}
 
 
 def test_a_blob_tensor_is_on_the_device_once(serve):

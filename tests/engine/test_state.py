@@ -110,22 +110,48 @@ def test_a_replace_keeps_state_unless_its_declarations_change(server, checkpoint
     server.http.put(f"/v1/pipelines/{name}", json=doubled).raise_for_status()
     assert step(server, name) == 3
 
-    wider = {**doubled, "state": {"count": "int64[2]"}}
-    server.http.put(f"/v1/pipelines/{name}", json=wider).raise_for_status()
-    problem(server.post(name), "StateLost")
-    was_set = server.http.put(state(name), json={"state": {"count": [5, 0]}})
-    assert was_set.json()["state_version"] > 2
-    assert step(server, name) == 7
+    url, wider = f"/v1/pipelines/{name}", {**doubled, "state": {"count": "int64[2]"}}
+    assert "'count'" in problem(server.http.put(url, json=wider), "Conflict")["detail"]
+    assert step(server, name) == 5
+    server.http.put(url, json=wider, params={"reset_state": True}).raise_for_status()
+    reply = server.replay(name)
+    assert (reply["outputs"], reply["state_version"] > 3) == ({"seen": [2]}, True)
+
+
+@BOTH
+@pytest.mark.parametrize("restart", [False, True])
+def test_tensors_carry_over_however_they_are_spelt(serve, checkpoint, restart):
+    server = serve()
+    first = {"count": "int64[1]", "kept": {"type": "float32[70]", "fill": 1}}
+    name = server.submit(named(COUNTER, "spelt", state=first, checkpoint=checkpoint))
+    server.http.put(state(name), json={"state": {"count": [4], "kept": [2] * 70}})
+    assert step(server, name) == 5
+    respelt = {
+        "added": {"type": "int8[2]", "data": [3, 4]},
+        "kept": {"type": "float32[ 70 ]", "fill": 9, "description": "new words"},
+        "count": "int64[1]",
+    }
+    server.http.put(f"/v1/pipelines/{name}", json={**COUNTER, "state": respelt}).raise_for_status()
+    if restart and checkpoint:
+        server.stop(signal.SIGKILL)
+        server.start()
+    expected = {"added": [3, 4], "kept": [2] * 70, "count": [5]}
+    assert server.get(state(name)) == {"state": expected, "state_version": 2}
+    assert step(server, name, if_version=2) == 6
+    back = server.http.put(f"/v1/pipelines/{name}", json={**COUNTER, "state": first})
+    assert "'added'" in problem(back, "Conflict")["detail"]
 
 
 def test_state_that_a_replace_took_away_is_freed_and_does_not_come_back(serve):
     server = serve()
     name = server.submit(named(COUNTER, "interlude"))
     assert step(server, name) == 1
-    server.http.put(f"/v1/pipelines/{name}", json=AXPY).raise_for_status()
+    problem(server.http.put(f"/v1/pipelines/{name}", json=AXPY), "Conflict")
+    server.http.put(f"/v1/pipelines/{name}?reset_state=true", json=AXPY).raise_for_status()
     eventually(lambda: not pinned(server), timeout=10)
     server.http.put(f"/v1/pipelines/{name}", json=COUNTER).raise_for_status()
-    problem(server.post(name), "StateLost")
+    problem(server.post(name, if_version=1), "Conflict")
+    assert step(server, name) == 1
 
 
 def test_a_deleted_pipeline_takes_its_state_along(server):
@@ -149,7 +175,7 @@ def test_restarts(serve):
     problem(server.post(fleeting), "StateLost")
     server.stop(signal.SIGKILL)
     server.start()
-    problem(server.post(kept), "StateLost")
+    assert step(server, kept, if_version=2) == 3
     assert step(server, kept, session="idle") == 2
 
 

@@ -62,10 +62,19 @@ def test_a_stranger_is_not_asked_for_the_body(guarded, way):
     way.refused(exchange(guarded, request), 401, "Unauthorized")
 
 
-def test_only_health_and_the_dashboard_are_open(guarded):
-    for path in "/", "/static/style.css", "/healthz", "/readyz", "/v2/health/ready":
+def test_only_probes_and_fixed_pages_are_open(guarded):
+    for path in (
+        "/",
+        "/static/style.css",
+        "/healthz",
+        "/readyz",
+        "/v2/health/ready",
+        "/docs",
+        "/openapi.json",
+        "/v1/errors",
+    ):
         assert exchange(guarded, head("GET", path)).status_code == 200
-    for path in "/metrics", "/docs", "/openapi.json", "/v1/failures", "/v2", "/nowhere":
+    for path in "/metrics", "/v1/pipelines", "/v1/failures", "/v2", "/nowhere":
         assert exchange(guarded, head("GET", path)).status_code == 401
     assert exchange(guarded, head("GET", "/static/../metrics")).status_code == 404
 

@@ -116,7 +116,7 @@ def test_a_sequence_is_a_session(client):
         return client.infer("http-counter", [], **options).as_numpy("y").item()
 
     assert [step(sequence_id=7, sequence_start=True), step(sequence_id=7)] == [1, 2]
-    assert step(sequence_id="eight") == 1
+    assert step(sequence_id="eight", sequence_start=True) == 1
     assert step(parameters={"session": "7"}) == 3
     with pytest.raises(triton.InferenceServerException, match="Conflict"):
         step(sequence_id=7, sequence_start=True, parameters={"if_version": 0})
@@ -174,3 +174,20 @@ def test_a_wrong_header_length(stock, size):
 def test_unknown_routes_answer_in_the_protocol(stock):
     reply = stock.http.post("/v2/repository/models/http-axpy/load")
     assert (reply.status_code, type(reply.json()["error"])) == (404, str)
+
+
+def test_a_raw_request_is_the_one_input(stock):
+    def raw(model, array):
+        headers = {"Inference-Header-Content-Length": "0", "Accept-Encoding": "identity"}
+        return stock.http.post(
+            f"/v2/models/{model}/infer", content=array.tobytes(), headers=headers
+        )
+
+    matrix = np.arange(6, dtype=np.int16)
+    reply = raw("http-matrix", matrix)
+    size = int(reply.headers["Inference-Header-Content-Length"])
+    assert json.loads(reply.content[:size])["outputs"][0]["shape"] == [2, 3]
+    assert reply.content[size:] == matrix.tobytes()
+    assert raw("http-axpy", np.float32([1, 2])).content.endswith(np.float32([3, 5]).tobytes())
+    for model, array in ("http-matrix", matrix[:4]), ("http-echo", matrix):
+        assert raw(model, array).json()["code"] == "Validation"

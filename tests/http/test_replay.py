@@ -22,7 +22,7 @@ def metadata(body):
 
 def test_a_reply_has_the_documented_members(stock):
     reply = stock.replay("http-axpy", {"x": [1, 2, 3], "a": 3})
-    assert list(reply) == ["outputs", "device", "mode", "captured", "timing"]
+    assert list(reply) == ["outputs", "device", "mode", "captured", "timing", "digest"]
     assert (reply["outputs"], reply["mode"]) == ({"y": [4.0, 7.0, 10.0]}, "graph")
     assert all(type(reply["timing"][name]) is int for name in ("queue_us", "run_us"))
     assert stock.replay("http-axpy", {"x": [4, 5, 6]})["captured"] is False
@@ -73,7 +73,7 @@ def test_accept_chooses_the_form_of_the_reply(stock):
     binary = stock.http.post(AXPY, content=body, headers=SAFETENSORS)
     assert binary.headers["content-type"] == SAFETENSORS["Content-Type"]
     assert safetensors.numpy.load(binary.content)["y"].tolist() == [11, 21]
-    assert list(metadata(binary.content)) == ["device", "mode", "captured", "timing"]
+    assert list(metadata(binary.content)) == ["device", "mode", "captured", "timing", "digest"]
 
     text = stock.http.post(
         AXPY, content=body, headers={**SAFETENSORS, "Accept": "application/json"}

@@ -17,6 +17,7 @@ from app.settings import Settings
 from gpu.build import build
 from gpu.errors import Code
 from gpu.runtime.messages import StateMove
+from gpu.runtime.state_slot import StateLayout, StateSlot
 from tests.engine.pipelines import COUNTER, ENDLESS, SINNER, SLOW, WILD
 from tests.harness import AXPY, DEVICE
 
@@ -26,6 +27,14 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+class Environment:
+    def report(self, failure):
+        raise failure
+
+    async def verify(self, blobs):
+        assert not blobs
 
 
 class Ticket:
@@ -72,7 +81,9 @@ class Registered:
 def opened(compiler):
     @asynccontextmanager
     async def open_with(**settings):
-        async with Scheduler.open(Settings(**{"device": [DEVICE], **settings}), print) as scheduler:
+        async with Scheduler.open(
+            Settings(**{"device": [DEVICE], **settings}), Environment()
+        ) as scheduler:
             yield scheduler, lambda document: Registered(scheduler, compiler, document)
 
     return open_with
@@ -130,15 +141,18 @@ async def test_a_fault_fails_its_own_job_alone(opened):
         assert [each.outputs for each in done] == [{"y": [4]}] * 20
 
 
-async def test_state_moves_between_slots(opened):
+async def test_a_job_leaves_its_changes_beside_the_state(opened):
     async with opened() as (scheduler, register):
         counter = register(COUNTER)
-        first = await scheduler.allocate_state(8192)
-        scheduler.bytes_at(first, 8)[:] = struct.pack("<q", 41)
-        job = replace(counter.job(), move=StateMove(first, first + 4096, 1, 2))
-        assert (await counter.submit(job)).outputs == {"seen": [42]}
-        slots = [bytes(scheduler.bytes_at(at, 8)) for at in (first, first + 4096)]
-        assert slots == [struct.pack("<q", 41), struct.pack("<q", 42)]
+        layout = StateLayout(counter.program)
+        start = await scheduler.allocate_state(layout.slot_size)
+        slot = StateSlot(layout, scheduler.bytes_at(start, layout.slot_size), 0)
+        count = layout.regions["count"].view(slot.data)
+        count[0], slot.stamp = 41, 1
+        job = replace(counter.job(), move=StateMove(start, True, 1, 2))
+        assert ((await counter.submit(job)).outputs, count[0]) == ({"seen": [42]}, 41)
+        slot.apply(2)
+        assert count[0] == 42
 
 
 @pytest.mark.parametrize("programs", [1, 16])

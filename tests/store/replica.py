@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from app.store.blobs import Blobs
-from app.store.core import Store, StoredPipeline
+from app.store.core import Change, Store, StoredPipeline
 from app.store.failure_log import FailureLog
 from app.store.ownership import Ownership
 from gpu.errors import Failure
@@ -44,6 +44,10 @@ class Replica:
 
 def pipeline(name, version=1, **document):
     return StoredPipeline(name, f"sha256:{version}", {"version": version, **document}, ("n",))
+
+
+def replace(store, stored, uses=(), **terms):
+    return store.put(stored, uses, Change(replace=True, **terms))
 
 
 async def chunks(*parts):

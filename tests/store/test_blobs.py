@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
-from tests.store.replica import chunks, fails, on_postgres, on_sqlite, pipeline
+from tests.store.replica import chunks, fails, on_postgres, on_sqlite, pipeline, replace
 
 pytestmark = [pytest.mark.host, pytest.mark.anyio]
 
@@ -46,17 +46,17 @@ async def test_pages(start):
 async def test_a_blob_in_use_stays(start):
     replica = await start()
     blob, _ = await replica.blobs.put(chunks(b"weights"))
-    await replica.store.create(pipeline("a"), [blob.digest])
-    await replica.store.create(pipeline("b"), [blob.digest])
+    await replica.store.put(pipeline("a"), [blob.digest])
+    await replica.store.put(pipeline("b"), [blob.digest])
     await replica.store.delete("a")
     with fails("Conflict") as caught:
         await replica.blobs.delete(blob.digest)
     assert caught.value.pipeline == "b"
 
-    await replica.store.replace(pipeline("b", 2))
+    await replace(replica.store, pipeline("b", 2))
     await replica.blobs.delete(blob.digest)
     with fails("Conflict"):
-        await replica.store.replace(pipeline("b", 3), [blob.digest])
+        await replace(replica.store, pipeline("b", 3), [blob.digest])
     assert await replica.store.get("b") == pipeline("b", 2)
 
 
@@ -83,7 +83,7 @@ async def test_a_refused_or_broken_upload_leaves_nothing(start, tmp_path):
 async def test_the_reserve_makes_room_on_a_full_disk_to_delete_and_to_save(start, settings):
     replica = await start()
     blob, _ = await replica.blobs.put(chunks(b"what fills the disk"))
-    await replica.store.create(pipeline("a"), [blob.digest])
+    await replica.store.put(pipeline("a"), [blob.digest])
     claim = await replica.ownership.claim("a")
     await claim.open("s", "v1")
     reserve = settings.data_dir / "reserve"
@@ -95,7 +95,7 @@ async def test_the_reserve_makes_room_on_a_full_disk_to_delete_and_to_save(start
     engine = replica.store.database._engine
     event.listen(engine, "before_cursor_execute", full_while_the_reserve_is_there)
     with fails("Io"):
-        await replica.store.create(pipeline("b"))
+        await replica.store.put(pipeline("b"))
     await claim.save("s", "v1", 1, b"x")
     assert await claim.peek("s", "v1") == (1, b"x", None)
     assert await replica.store.delete("a")

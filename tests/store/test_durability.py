@@ -1,16 +1,20 @@
 """What a real server keeps through a kill, a restart and a full disk."""
 
+import os
 import random
 import resource
 import signal
 import time
+
+import numpy as np
+import pytest
 
 from tests.deploy.programs import free_ports
 from tests.harness import AXPY, eventually, problem
 from tests.store.traffic import COUNTER, ROUNDS, Stepper, Submitter, Traffic
 
 
-def test_a_kill_at_any_moment_loses_no_pipeline_and_yields_no_stale_state(serve):
+def test_a_kill_at_any_moment_loses_no_pipeline_and_no_state(serve):
     server = serve("--port", *free_ports(1))
     server.submit(COUNTER)
     submitter = Submitter(server.url)
@@ -33,8 +37,7 @@ def test_a_kill_at_any_moment_loses_no_pipeline_and_yields_no_stale_state(serve)
                 server.stop(signal.SIGKILL)
                 server.start()
                 traffic.flow()
-                lost = traffic.take_errors()["StateLost"]
-                assert shutting_down or lost == len(steppers)
+                assert not traffic.take_errors()["StateLost"]
     submitter.check_nothing_is_lost(server)
 
 
@@ -68,3 +71,22 @@ def test_a_full_disk_gives_io_while_replays_go_on(serve):
     server.start()
     assert listed() == [refusal["failure_id"] for refusal in refusals]
     assert server.replay("new", {"x": [1]})["outputs"] == {"y": [3]}
+
+
+@pytest.mark.parametrize("lost", ["worker", "server"])
+def test_a_damaged_blob_is_never_loaded_and_an_upload_mends_it(serve, lost):
+    server, weights = serve(), np.int32([1, 2, 3]).tobytes()
+    digest = server.http.post("/v1/blobs", content=weights).json()["digest"]
+    constants = {"x": {"type": "int32[3]", "blob": digest}}
+    steps = [{"copy": "x", "to": "y"}]
+    name = server.submit({"constants": constants, "outputs": {"y": "int32[3]"}, "steps": steps})
+    (server.folder / "data/blobs" / digest.replace(":", "-")).write_bytes(bytes(12))
+    if lost == "worker":
+        os.kill(server.device()["worker"]["pid"], signal.SIGKILL)
+    else:
+        server.stop()
+        server.start()
+    assert "damaged" in problem(server.post(name), "Io")["detail"]
+    assert server.http.head(f"/v1/blobs/{digest}").status_code == 404
+    server.http.post("/v1/blobs", content=weights).raise_for_status()
+    assert server.replay(name)["outputs"] == {"y": [1, 2, 3]}

@@ -12,6 +12,7 @@ from tests.harness import AXPY, Server, problem
 from tests.store.traffic import COUNTER
 
 DATA = Path(__file__).parent / "data"
+RELEASES = ["0.1.0"]
 WEIGHTS = np.float32([1, 2, 3])
 
 
@@ -39,7 +40,7 @@ def write_data_directory(destination):
         )
 
 
-@pytest.mark.parametrize("release", ["0.1.0"])
+@pytest.mark.parametrize("release", RELEASES)
 def test_it_opens_whole(release, tmp_path):
     shutil.copytree(DATA / release, tmp_path / "data")
     with Server(tmp_path) as server:
@@ -56,6 +57,17 @@ def test_it_opens_whole(release, tmp_path):
             assert (reply["outputs"]["now"], reply["state_version"]) == ([count], version)
         problem(server.post("fleeting"), "StateLost")
         assert server.http.post("/v1/pipelines", json=COUNTER).status_code == 200
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_state_outlasts_a_replace_that_comes_first(release, tmp_path):
+    shutil.copytree(DATA / release, tmp_path / "data")
+    with Server(tmp_path) as server:
+        url = "/v1/pipelines/counter"
+        problem(server.http.put(url, json=COUNTER | {"state": {"count": "int64[2]"}}), "Conflict")
+        respelt = COUNTER | {"state": {"added": "int8[3]", "count": "int64[1]"}}
+        server.http.put(url, json=respelt).raise_for_status()
+        assert server.replay("counter")["outputs"]["now"] == [3]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from app.store import core, tables
 from gpu.errors import Failure
 from tests.deploy.programs import free_ports, run
-from tests.store.replica import fails, on_postgres, on_sqlite, pipeline, until
+from tests.store.replica import fails, on_postgres, on_sqlite, pipeline, replace, until
 
 pytestmark = [pytest.mark.host, pytest.mark.anyio]
 
@@ -34,15 +34,15 @@ async def test_a_database_from_a_newer_version_is_refused(start):
 
 async def test_create_replace_and_delete(start):
     store = (await start()).store
-    assert await store.create(pipeline("a")) is True
-    assert await store.create(pipeline("a")) is False
+    assert await store.put(pipeline("a")) is True
+    assert await store.put(pipeline("a")) is False
     with fails("Conflict") as caught:
-        await store.create(pipeline("a", 2))
+        await store.put(pipeline("a", 2))
     assert caught.value.members == {"digest": "sha256:1"}
     assert await store.get("a") == pipeline("a")
 
-    assert await store.replace(pipeline("a", 2)) is False
-    assert await store.replace(pipeline("b")) is True
+    assert await replace(store, pipeline("a", 2)) is False
+    assert await replace(store, pipeline("b")) is True
     assert await store.get("a") == pipeline("a", 2)
     assert await store.delete("a") is True
     assert await store.delete("a") is False
@@ -53,7 +53,7 @@ async def test_any_name_and_any_document_come_back_as_they_were(start):
     first = await start()
     name = "x\0'; DROP TABLE pipelines;-- \\u00e9é\ud800%s"
     odd = pipeline(name, z=2**70, a=[math.inf, 0.1], text="\0\r\n\ufeff\ud800é")
-    await first.store.create(odd)
+    await first.store.put(odd)
     await first.close()
     found = await (await start()).store.get(name)
     assert found == odd
@@ -64,7 +64,7 @@ async def test_pages_cover_every_pipeline_once_and_shrink_for_large_ones(start, 
     store = (await start()).store
     monkeypatch.setattr(core, "_PAGE_BYTES", 1000)
     for name in ("b", "a_1", "B", "a-2", "c", "d"):
-        await store.create(pipeline(name, source="x" * (2000 if name == "c" else 10)))
+        await store.put(pipeline(name, source="x" * (2000 if name == "c" else 10)))
     pages, cursor = [], None
     while not pages or cursor:
         found, cursor = await store.page(3, cursor)
@@ -95,7 +95,7 @@ async def test_a_damaged_database_file_is_reported_and_left_alone(start, setting
 async def test_nothing_runs_while_a_single_server_is_idle(start):
     replica = await start()
     before = asyncio.all_tasks()
-    await replica.store.create(pipeline("a"))
+    await replica.store.put(pipeline("a"))
     await (await replica.ownership.claim("a")).open("s", "schema")
     assert asyncio.all_tasks() == before
 
@@ -104,7 +104,7 @@ async def test_nothing_runs_while_a_single_server_is_idle(start):
 async def test_of_replicas_that_race_for_a_name_one_wins(start):
     stores = [replica.store for replica in await asyncio.gather(start(), start(), start())]
     for name in "abcde":
-        racers = (store.create(pipeline(name, n)) for n, store in enumerate(stores))
+        racers = (store.put(pipeline(name, n)) for n, store in enumerate(stores))
         outcomes = await asyncio.gather(*racers, return_exceptions=True)
         assert [o.code.name for o in outcomes if o is not True] == ["Conflict", "Conflict"]
         assert await stores[0].get(name) == pipeline(name, outcomes.index(True))
@@ -178,7 +178,7 @@ async def test_no_error_shows_the_password(url, postgres, tmp_path):
 async def opens(url, folder):
     store = await core.Store.open(core.Settings(database=url, data_dir=folder))
     try:
-        await store.create(stored := pipeline("é", note="ü"))
+        await store.put(stored := pipeline("é", note="ü"))
         return await store.get("é") == stored
     finally:
         await store.close()

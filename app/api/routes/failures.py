@@ -49,6 +49,7 @@ class Selection(BaseModel):
     code: Annotated[str | None, Field(description="Such as GraphLaunch.")] = None
     pipeline: str | None = None
     stage: str | None = None
+    q: Annotated[str | None, Field(max_length=200, description="Text or an id to look for.")] = None
     since: Annotated[datetime | None, BeforeValidator(_restore_plus)] = None
 
     def filter(self) -> Filter:
@@ -58,7 +59,9 @@ class Selection(BaseModel):
             raise failure
         if self.stage and self.stage not in _STAGES:
             raise misfit("stage", f"one of: {', '.join(_STAGES)}", brief(self.stage))
-        return Filter(self.code or None, self.pipeline or None, self.stage or None, self.since)
+        return Filter(
+            self.code or None, self.pipeline or None, self.stage or None, self.since, self.q
+        )
 
 
 class Page(Selection):

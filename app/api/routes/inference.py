@@ -25,7 +25,7 @@ Route = TypeVar("Route", bound=Callable[..., Any])
 router = APIRouter(prefix="/v2", tags=["inference protocol"])
 
 _PLATFORM = "graphreel"
-_EXTENSIONS = ("binary_tensor_data", "model_configuration", "statistics")
+_EXTENSIONS = ("binary_tensor_data", "model_configuration", "sequence", "statistics")
 
 
 class IndexRequest(msgspec.Struct):
@@ -161,6 +161,6 @@ def _statistics(pipeline: schemas.Pipeline) -> schemas.ModelStatistics:
         name=pipeline.name,
         version=VERSION,
         inference_count=count,
-        execution_count=count,
+        execution_count=stats.launches,
         inference_stats={k: schemas.Duration(count=n, ns=ns) for k, (n, ns) in durations.items()},
     )

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Header, Query, Request
 from starlette.responses import PlainTextResponse, Response
 
 from app.api import schemas
 from app.api.context import Context
 from app.api.json_process import LARGE_JSON
 from app.api.routes.common import Cursor, Name, PageSize, Shared, content, location, takes
-from app.store.core import StoredPipeline
+from app.engine.pipeline import Pipeline
+from app.store.core import Change, StoredPipeline
 from app.wire.documents import read_document
 from app.wire.dot import to_dot
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import check_name
-from gpu.pipeline.problems import Problems
+from gpu.pipeline.problems import invalid
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.types import brief, misfit
 
@@ -41,21 +42,37 @@ _DIMS = {
     "schema": {"type": "object", "additionalProperties": {"type": "number"}},
     "example": {"n": 3},
 }
+GIVES_GRAPH: dict[str, Any] = {
+    "response_model": schemas.Graph,
+    "response_model_exclude_unset": True,
+    "responses": {200: {"content": {_DOT: {}, "text/plain": {}}}},
+    "openapi_extra": {"parameters": [_DIMS]},
+}
+
+GraphFormat = Literal["json", "dot", "source"]
+IfMatch = Annotated[str | None, Header(description="The digest that the pipeline must have now.")]
+ResetState = Annotated[bool, Query(description="Resets every session.")]
 
 
 @router.post("/pipelines", **_SUBMITS)
 async def submit_pipeline(shared: Shared, request: Request, response: Response) -> schemas.Pipeline:
     """Validates, compiles and captures. 200 if the name already has this document."""
-    return await _submit(shared, request, response, None)
+    return await submit(shared, request, response, await _document(request), None, Change())
 
 
 @router.put("/pipelines/{name}", **_SUBMITS)
 async def put_pipeline(
-    shared: Shared, request: Request, response: Response, name: Name
+    shared: Shared,
+    request: Request,
+    response: Response,
+    name: Name,
+    if_match: IfMatch = None,
+    reset_state: ResetState = False,
 ) -> schemas.Pipeline:
     """Creates or replaces. If the new pipeline fails, the old one keeps serving."""
     check_name(name)
-    return await _submit(shared, request, response, name)
+    change = Change(replace=True, if_match=digests_in(if_match), reset_state=reset_state)
+    return await submit(shared, request, response, await _document(request), name, change)
 
 
 @router.get("/pipelines")
@@ -67,44 +84,27 @@ async def list_pipelines(
 
 
 @router.get("/pipelines/{name}")
-async def get_pipeline(shared: Shared, name: Name) -> schemas.Pipeline:
-    return describe(shared, await shared.registry.stored(name))
+async def get_pipeline(shared: Shared, response: Response, name: Name) -> schemas.Pipeline:
+    stored = await shared.registry.stored(name)
+    response.headers["etag"] = f'"{stored.digest}"'
+    return describe(shared, stored)
 
 
 @router.delete("/pipelines/{name}", status_code=204, response_class=Response)
-async def delete_pipeline(shared: Shared, name: Name) -> None:
+async def delete_pipeline(shared: Shared, name: Name, if_match: IfMatch = None) -> None:
     """Frees its memory, and deletes its state."""
-    await shared.registry.delete(name)
+    await shared.registry.delete(name, digests_in(if_match))
 
 
-@router.get(
-    "/pipelines/{name}/graph",
-    response_model=schemas.Graph,
-    response_model_exclude_unset=True,
-    responses={200: {"content": {_DOT: {}, "text/plain": {}}}},
-    openapi_extra={"parameters": [_DIMS]},
-)
+@router.get("/pipelines/{name}/graph", **GIVES_GRAPH)
 async def get_graph(
-    shared: Shared, request: Request, name: Name, format: Literal["json", "dot", "source"] = "json"
+    shared: Shared, request: Request, name: Name, format: GraphFormat = "json"
 ) -> schemas.Graph | Response:
     """The captured graph, read back from the driver. Give dims in the query, as in `?n=1024`.
 
     `format=source` gives the CUDA C++ that was generated for the `compute` steps.
     """
-    pipeline = await shared.registry.get(name)
-    query = request.query_params
-    values = {key: _number(key, text) for key, text in query.items() if key != "format"}
-    if format == "source":
-        if values:
-            pipeline.program.placeholders(values)
-        if pipeline.program.generated is None:
-            hint = "Only `compute` steps generate code."
-            raise Failure(Code.NotFound, f"'{name}' has no generated source", hint=hint)
-        return PlainTextResponse(pipeline.program.generated)
-    graph = await shared.engine.graph(pipeline, values)
-    if format == "dot":
-        return Response(to_dot(name, graph), media_type=_DOT)
-    return schemas.Graph(**graph)
+    return await draw(shared, request, await shared.registry.get(name), format)
 
 
 @router.get("/schema")
@@ -123,6 +123,7 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
             captures=status.captures,
             updates=status.updates,
             graphs=status.graphs,
+            launches=sum(status.batches) + max(0, counters.replays - status.batched_jobs),
             failures=counters.failures,
             queue_ns=counters.queue_ns,
             run_ns=counters.run_ns,
@@ -130,22 +131,60 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
     return schemas.Pipeline(**stored._asdict(), isolated=isolated, stats=stats)
 
 
-async def _submit(
-    shared: Context, request: Request, response: Response, name: str | None
+async def submit(
+    shared: Context,
+    request: Request,
+    response: Response,
+    document: dict[str, Any],
+    name: str | None,
+    change: Change,
 ) -> schemas.Pipeline:
+    pipeline, created = await shared.registry.submit(document, name, change)
+    response.status_code = 201 if created else 200
+    response.headers["location"] = location(request, f"/v1/pipelines/{pipeline.name}")
+    response.headers["etag"] = f'"{pipeline.stored.digest}"'
+    return describe(shared, pipeline.stored)
+
+
+async def draw(
+    shared: Context, request: Request, pipeline: Pipeline, format: GraphFormat
+) -> schemas.Graph | Response:
+    name, query = pipeline.name, request.query_params
+    try:
+        values = {key: _number(key, text) for key, text in query.items() if key != "format"}
+        if format != "source":
+            graph = await shared.engine.graph(pipeline, values)
+        elif values:
+            pipeline.program.placeholders(values)
+    except Failure as failure:
+        # Looking at a pipeline with a wrong size is not that pipeline's failure.
+        failure.recorded &= failure.status >= 500
+        failure.digest = pipeline.stored.digest
+        raise
+    if format == "json":
+        return schemas.Graph(**graph)
+    if format == "dot":
+        return Response(to_dot(name, graph), media_type=_DOT)
+    if pipeline.program.generated is None:
+        hint = "Only `compute` steps generate code."
+        raise Failure(Code.NotFound, f"'{name}' has no generated source", hint=hint)
+    return PlainTextResponse(pipeline.program.generated)
+
+
+def digests_in(if_match: str | None) -> list[str] | None:
+    """The tags of an If-Match header. A weak one keeps its prefix, and so matches nothing."""
+    return None if if_match is None else [tag.strip().strip('"') for tag in if_match.split(",")]
+
+
+async def _document(request: Request) -> dict[str, Any]:
     body = request.state.exchange.body
     if len(body) > LARGE_JSON:  # The reader calls back into Python, and so shares the GIL.
         document = await asyncio.to_thread(read_document, body)
     else:
         document = read_document(body)
     if not isinstance(document, dict):
-        problems = Problems()
-        problems.add("", f"a pipeline is a JSON object, not {brief(document)}")
-        problems.raise_if_any()
-    pipeline, created = await shared.registry.submit(document, name=name, replace=name is not None)
-    response.status_code = 201 if created else 200
-    response.headers["location"] = location(request, f"/v1/pipelines/{pipeline.name}")
-    return describe(shared, pipeline.stored)
+        raise invalid("", f"a pipeline is a JSON object, not {brief(document)}")
+    return document
 
 
 def _number(field: str, text: str) -> Any:

@@ -1,4 +1,4 @@
-"""/v1/pipelines/{name}/state"""
+"""/v1/pipelines/{name}/state and /sessions"""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ValidationInfo, field_validator
 from starlette.responses import Response
 
+from app.api.context import Context
 from app.api.json_process import LARGE_JSON
-from app.api.routes.common import Exchange, Name, Shared, content, takes
-from app.api.schemas import StateVersion
+from app.api.routes.common import Cursor, Exchange, Name, PageSize, Shared, content, takes
+from app.api.schemas import Session, SessionPage, StateVersion
+from app.engine.pipeline import Pipeline
+from app.engine.sessions import Sessions
+from app.scheduler.tasks import shielded
 from app.wire import lists, native, safetensors
 from app.wire.documents import JSON, write_document
 from app.wire.replay import check_option
@@ -35,7 +39,8 @@ class Writing(Reading):
 async def get_state(
     shared: Shared, exchange: Exchange, name: Name, at: Annotated[Reading, Query()]
 ) -> Response:
-    arrays, version = await shared.engine.read_state(await shared.registry.get(name), at.session)
+    pipeline, sessions = await _sessions(shared, name)
+    arrays, version = await shielded(sessions.read(pipeline, at.session))
     if exchange.head.wants_safetensors():
         metadata = {"reply": write_document({"state_version": version}).decode()}
         parts = safetensors.write_tensors(arrays, metadata)
@@ -65,14 +70,37 @@ async def set_state(
         arrays = await shared.json_process.read(native.read_state, dtypes, body)
     else:
         arrays = native.read_state(dtypes, body)
-    pipeline = await shared.registry.get(name)  # It may have been replaced meanwhile.
-    version = await shared.engine.write_state(pipeline, at.session, arrays, at.if_version)
+    pipeline, sessions = await _sessions(shared, name)  # It may have been replaced meanwhile.
+    version = await shielded(sessions.write(pipeline, at.session, arrays, at.if_version))
     return StateVersion(state_version=version)
 
 
 @router.delete("/state")
 async def reset_state(shared: Shared, name: Name, at: Annotated[Writing, Query()]) -> StateVersion:
     """Returns the session to its declared first values, and frees its memory."""
-    pipeline = await shared.registry.get(name)
-    version = await shared.engine.write_state(pipeline, at.session, None, at.if_version)
+    pipeline, sessions = await _sessions(shared, name)
+    version = await shielded(sessions.reset(pipeline, at.session, at.if_version))
     return StateVersion(state_version=version)
+
+
+@router.post("/state/restore")
+async def restore_state(
+    shared: Shared, name: Name, at: Annotated[Reading, Query()]
+) -> StateVersion:
+    """Takes a lost session back to the `saved_version` that its `StateLost` names."""
+    pipeline, sessions = await _sessions(shared, name)
+    return StateVersion(state_version=await shielded(sessions.restore(pipeline, at.session)))
+
+
+@router.get("/sessions")
+async def list_sessions(
+    shared: Shared, name: Name, limit: PageSize = 100, cursor: Cursor = None
+) -> SessionPage:
+    pipeline, sessions = await _sessions(shared, name)
+    page, following = await shielded(sessions.page(pipeline, limit, cursor))
+    return SessionPage(sessions=[Session.model_validate(each) for each in page], next=following)
+
+
+async def _sessions(shared: Context, name: str) -> tuple[Pipeline, Sessions]:
+    pipeline = await shared.registry.get(name)
+    return pipeline, shared.registry.sessions(pipeline)

@@ -46,10 +46,12 @@ async def get_activity(shared: Shared) -> Activity:
         pipelines=[
             Counters(
                 name=pipeline.name,
+                digest=pipeline.stored.digest,
                 isolated=pipeline.status.isolated,
                 replays=pipeline.counters.replays,
                 failures=pipeline.counters.failures,
                 latency=pipeline.counters.latency,
+                batches=pipeline.status.batches if pipeline.program.batch else [],
             )
             for pipeline in shared.registry.loaded.values()
         ]

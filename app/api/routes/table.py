@@ -13,13 +13,13 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from app.api.problems import not_allowed
-from app.api.routes import blobs, failures, inference, pipelines, replays, state, system
+from app.api.routes import blobs, failures, inference, pipelines, replays, state, system, versions
 from app.api.routes.common import refuse_extras
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import brief
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard"
-_TOPICS = (replays, pipelines, state, blobs, failures, system, inference)
+_TOPICS = (replays, pipelines, versions, state, blobs, failures, system, inference)
 
 
 def add_routes(app: FastAPI) -> None:
