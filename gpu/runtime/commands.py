@@ -13,8 +13,10 @@ from gpu.runtime.eager import EagerLane
 from gpu.runtime.executable import Executable
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.loaded_program import LoadedProgram
+from gpu.runtime.profile import ProfileLane
 from gpu.runtime.state_buffer import StateBuffer, state_lost
 from gpu.runtime.state_slot import stamp_at
+from gpu.runtime.timer_kernel import TIMER_KERNEL
 from gpu.runtime.translate import failing_as
 from gpu.runtime.undo import transaction
 
@@ -25,7 +27,7 @@ _BufferKey = tuple[int, int]
 class CommandHandler:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.lanes: dict[int, GraphLane | EagerLane] = {}
+        self.lanes: dict[int, GraphLane | EagerLane | ProfileLane] = {}
         self._programs: dict[int, LoadedProgram] = {}
         self._buffers: dict[_BufferKey, StateBuffer] = {}
         self._releases: dict[int, ExitStack] = {}
@@ -78,7 +80,12 @@ class CommandHandler:
                     undo.callback(self._release, self._use(key, loaded))
                     state = self._buffers[key]
                 parts = loaded, command.values, command.layout, command.staging, state
-                lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
+                lane: GraphLane | EagerLane | ProfileLane
+                if command.profile:
+                    self.context.own_kernels(TIMER_KERNEL)
+                    lane = ProfileLane(*parts)
+                else:
+                    lane = EagerLane(*parts) if command.eager else GraphLane(*parts, spare)
             updated = isinstance(lane, GraphLane) and lane.executable is spare
             if updated:
                 unused.pop_all()

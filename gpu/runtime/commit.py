@@ -14,7 +14,7 @@ import numpy as np
 from gpu.driver.interface import Kernel, Memcpy, Memset, Work
 from gpu.errors import Code
 from gpu.pipeline.plan import PIECE
-from gpu.runtime.commit_kernels import MARKS_A_THREAD, THREADS_A_PIECE
+from gpu.runtime.commit_kernels import COMMIT_KERNELS, MARKS_A_THREAD, THREADS_A_PIECE
 from gpu.runtime.context import Context
 from gpu.runtime.own_kernels import BLOCK
 from gpu.runtime.state_slot import COUNT_AT, DATA_AT, StateLayout
@@ -26,7 +26,7 @@ class Commit:
 
     def __init__(self, context: Context, layout: StateLayout, block: int, undo: ExitStack) -> None:
         self._driver = driver = context.driver
-        self._kernels = context.commit_kernels()
+        self._kernels = context.own_kernels(COMMIT_KERNELS)
         self._layout = layout
         self._block = block
         self._slot = 0

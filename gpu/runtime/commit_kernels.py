@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from string import Template
 
+from gpu.runtime.own_kernels import KernelSource
+
 THREADS_A_PIECE = 16
 MARKS_A_THREAD = 8
 
@@ -136,14 +138,9 @@ NEXT:
 """)
 _STRIDE = "mov.u32 block, %nctaid.x; mad.lo.u32 entry, block, 16, entry; bra NEXT;"
 
-PTX = (
+COMMIT_KERNELS = KernelSource(
     _FIND
     + _SEND.substitute(name="send_any", then=_STRIDE)
-    + _SEND.substitute(name="send_all", then="ret;")  # For a list whose length is fixed.
+    + _SEND.substitute(name="send_all", then="ret;"),  # For a list whose length is fixed.
+    {"compare": "QQQQ", "collect": "QIIQQI", "send_any": "QIQQIQQQ", "send_all": "QIQQIQQQ"},
 )
-SIGNATURES = {
-    "compare": "QQQQ",
-    "collect": "QIIQQI",
-    "send_any": "QIQQIQQQ",
-    "send_all": "QIQQIQQQ",
-}

@@ -7,14 +7,13 @@ from functools import partial
 
 from gpu.driver.interface import Driver, Gemm, Memcpy, Memset
 from gpu.errors import Code
-from gpu.runtime import commit_kernels
 from gpu.runtime.arena import Arena
 from gpu.runtime.backlog import Backlog
 from gpu.runtime.constants import Constants
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.heap import GuardedHeap
 from gpu.runtime.memory import DeviceMemory
-from gpu.runtime.own_kernels import OwnKernels
+from gpu.runtime.own_kernels import KernelSource, OwnKernels
 from gpu.runtime.pins import Pins
 from gpu.runtime.translate import failing_as
 from gpu.runtime.undo import transaction
@@ -30,10 +29,12 @@ class Context:
         copy_kernels: CopyKernels,
         memory_limit: int | None,
         wait_until_quiet: Callable[[], None],
+        checking: bool = False,
     ) -> None:
         """`wait_until_quiet` comes before each call that waits for running kernels."""
         self.driver = driver
         self.arena = arena
+        self.checking = checking
         self.copy_kernels = copy_kernels
         self.wait_until_quiet = wait_until_quiet
         self.backlog = Backlog(wait_until_quiet)
@@ -42,7 +43,7 @@ class Context:
         self.pins = Pins(driver, arena, self.backlog)
         with failing_as(Code.DeviceInit):
             self.stream = driver.create_stream()
-        self._commit_kernels: OwnKernels | None = None
+        self._own_kernels: dict[KernelSource, OwnKernels] = {}
         self._has_cublas = False
         self._forms: set[Hashable] = set()
 
@@ -51,12 +52,13 @@ class Context:
         self.driver.enqueue(self.stream, work)
         self.driver.synchronize(self.stream)
 
-    def commit_kernels(self) -> OwnKernels:
-        if not self._commit_kernels:
+    def own_kernels(self, source: KernelSource) -> OwnKernels:
+        """They are loaded at the first call."""
+        if source not in self._own_kernels:
             self.wait_until_quiet()
-            kernels = commit_kernels.PTX, commit_kernels.SIGNATURES
-            self._commit_kernels = self._commit_kernels or OwnKernels(self.driver, *kernels)
-        return self._commit_kernels
+        if source not in self._own_kernels:  # Another command may have run during the wait.
+            self._own_kernels[source] = OwnKernels(self.driver, source)
+        return self._own_kernels[source]
 
     def load_cublas(self) -> None:
         if not self._has_cublas:

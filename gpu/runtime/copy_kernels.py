@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import gcd
 
 from gpu.driver.interface import Driver, Memcpy, Memset, Work
-from gpu.runtime.own_kernels import BLOCK, OwnKernels
+from gpu.runtime.own_kernels import BLOCK, KernelSource, OwnKernels
 
 _WIDTHS = (1, 2, 4)
 _KERNEL = """
@@ -51,7 +51,8 @@ class CopyKernels:
         self._limit = limit
         if limit:
             kinds = {f"{name}{width}": _ptx(name, width) for name in _FETCH for width in _WIDTHS}
-            self._kernels = OwnKernels(driver, "".join(kinds.values()), dict.fromkeys(kinds, "QQI"))
+            source = KernelSource("".join(kinds.values()), dict.fromkeys(kinds, "QQI"))
+            self._kernels = OwnKernels(driver, source)
 
     def quickest(self, work: Work) -> Work:
         """Only the size decides, since a patch may move a node's ends but not change its type."""

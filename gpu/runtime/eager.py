@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
-from gpu.driver.interface import GEMM_CALL, DriverError, Memcpy
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu.driver.interface import DriverError, Memcpy
 from gpu.errors import Code
-from gpu.pipeline.plan import Block, Conditional, Copy, Home, Launch, Node, Product
+from gpu.pipeline.plan import Block, Conditional, Copy, Home, Node, Op, Product, Values
+from gpu.runtime.captions import place_of, site_of
+from gpu.runtime.contents import size_of
 from gpu.runtime.lane import Lane
-from gpu.runtime.messages import FinishedEagerly, Site, StateMove
+from gpu.runtime.loaded_program import at_home
+from gpu.runtime.messages import FinishedEagerly, StateMove
+from gpu.runtime.nans import NanSearch, Tensor
 from gpu.runtime.translate import failing_as, translate
 
 
@@ -19,7 +26,9 @@ class EagerLane(Lane):
 
     def run(self, lane: int, launches: int, move: StateMove) -> FinishedEagerly:
         started = perf_counter_ns()
-        block = self.loaded.program.plan(self._requested_values(), self.layout).nodes
+        values = self._requested_values()
+        block = self.loaded.program.plan(values, self.layout).nodes
+        self._nans = self._search_for_nans(values) if self.loaded.context.checking else None
         if self.state:
             self.state.begin(move, self.stream)
         self._findings: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -37,11 +46,31 @@ class EagerLane(Lane):
         stdout, findings = self._driver.take_stdout(), list(self._findings.values())
         return FinishedEagerly(lane, perf_counter_ns() - started, stdout, findings)
 
+    def _search_for_nans(self, values: Values) -> NanSearch:
+        program, addresses = self.loaded.program, self._binding.addresses
+        sizes = at_home(Home.LANE, dict(self.plan.tensors))
+        sizes |= {(Home.CONSTANT, name): size_of(each) for name, each in program.constants.items()}
+        sizes |= {(Home.STATE, name): region.size for name, region in program.state.items()}
+
+        def read(tensor: Tensor) -> NDArray[np.uint8]:
+            return self._read(addresses[tensor], sizes[tensor])
+
+        self.shake()  # What an earlier request left would hide this one's first NaN.
+        dtypes = {tensor: program.dtypes[tensor[1]] for tensor, size in sizes.items() if size}
+        return NanSearch(dtypes, read, values)
+
+    def _read(self, address: int, size: int) -> NDArray[np.uint8]:
+        array = np.empty(size, np.uint8)
+        with failing_as(Code.DeviceToHost):
+            self._driver.enqueue(self.stream, Memcpy(array.ctypes.data, address, size))
+            self._driver.synchronize(self.stream)
+        return array
+
     def _run_block(self, block: Block) -> None:
         for node in block:
             op = node.op
             if not isinstance(op, Conditional):
-                self._run_node(node)
+                self._check_node(node, op)
             elif op.loop:
                 while self._decide(op):
                     self._run_block(op.bodies[0])
@@ -51,20 +80,19 @@ class EagerLane(Lane):
                 self._run_block(op.bodies[1])
 
     def _decide(self, conditional: Conditional) -> bool:
-        decision = ctypes.c_uint32()
-        source = self._binding.address(conditional.decision)
-        with failing_as(Code.DeviceToHost):
-            self._driver.enqueue(self.stream, Memcpy(ctypes.addressof(decision), source, 4))
-            self._driver.synchronize(self.stream)
-        return bool(decision.value)
+        return bool(self._read(self._binding.address(conditional.decision), 4).any())
 
-    def _run_node(self, node: Node) -> None:
-        op, where = node.op, {"step": node.step}
-        assert not isinstance(op, Conditional)
-        code = Code.KernelLaunch
-        if isinstance(op, Launch | Product):
-            self.site = Site(node.step, op.kernel if isinstance(op, Launch) else GEMM_CALL)
-            where["kernel"] = self.site.kernel
+    def _check_node(self, node: Node, op: Op) -> None:
+        run = partial(self._run_node, node, op)
+        made_nan = self._nans.watch(node, op, run) if self._nans else run()
+        for finding in filter(None, (*self._driver.take_findings(), made_nan)):
+            found = finding._asdict() | place_of(node)
+            self._findings.setdefault((finding.code, node.step, finding.file, finding.line), found)
+
+    def _run_node(self, node: Node, op: Op) -> None:
+        code, where = Code.KernelLaunch, place_of(node)
+        if site := site_of(node):
+            self.site, where["kernel"] = site, site.kernel
         elif isinstance(op, Copy) and op.source.home is Home.STAGING:
             code, where["field"] = Code.HostToDevice, op.target.name
         elif isinstance(op, Copy) and op.target.home is Home.STAGING:
@@ -79,6 +107,3 @@ class EagerLane(Lane):
             if failure.code is Code.KernelLaunch:
                 failure.members["stdout"] = self._driver.take_stdout()
             raise failure from error
-        for finding in self._driver.take_findings():
-            found = {**finding._asdict(), "step": node.step}
-            self._findings.setdefault((finding.code, node.step, finding.file, finding.line), found)

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpu.driver.interface import GEMM_CALL, Driver, DriverError, EdgeKind, Work
+from gpu.driver.interface import Driver, DriverError, EdgeKind, Work
 from gpu.driver.status import Status
 from gpu.errors import Code
-from gpu.pipeline.plan import Address, Block, Conditional, Copy, Fill, Home, Launch, Node, Product
+from gpu.pipeline.plan import Block, Conditional, Node, Product
 from gpu.runtime.binding import Binding, walk
+from gpu.runtime.captions import caption
 from gpu.runtime.capture import Graph, capture
 from gpu.runtime.translate import failing_as, translate
 from gpu.runtime.undo import transaction
@@ -22,24 +23,6 @@ def _topology(block: Block, graph: Graph) -> object:
     if any(isinstance(node.op, Conditional | Product) for node in block):
         return None
     return [(node.after, form) for node, form in zip(block, graph.forms, strict=True)]
-
-
-def _caption(node: Node) -> dict[str, str]:
-    """A copy or a fill keeps its kind where a kernel does it, so a graph looks alike anywhere."""
-    match node.op:
-        case Launch(kernel=kernel):
-            return {"kernel": kernel}
-        case Product():
-            return {"kind": "kernel", "kernel": GEMM_CALL}
-        case Copy(target, Address(Home.STAGING)):
-            return {"kind": "memcpy", "tensor": target.name, "direction": "upload"}
-        case Copy(Address(Home.STAGING), source):
-            return {"kind": "memcpy", "tensor": source.name, "direction": "download"}
-        case Copy(target):
-            return {"kind": "memcpy", "tensor": target.name}
-        case Fill(target):
-            return {"kind": "memset", "tensor": target.name}
-    return {}
 
 
 def _between(
@@ -115,21 +98,15 @@ class Executable:
         """Nodes and edges are read back from the driver; the plan gives only the captions."""
         graph = self._graph
         ids = {handle: index for index, handle in enumerate(graph.nodes)}
-        owners = {graph.handle: None} | {
-            body: ids[node] for node, bodies in graph.bodies.items() for body in bodies
-        }
-        nodes = []
+        owners: dict[int, dict[str, int]] = {graph.handle: {}}
+        for node, bodies in graph.bodies.items():
+            owners |= {body: {"parent": ids[node], "branch": at} for at, body in enumerate(bodies)}
+        nodes: list[dict[str, Any]] = []
         edges: dict[tuple[int, int], EdgeKind] = {}
         with self._graph_lock, failing_as(Code.CudaDriver):
             for part, owner in owners.items():
-                for handle, kind in self._driver.nodes(part).items():
-                    if handle in ids:
-                        planned = self.nodes[ids[handle]]
-                        node = {"id": ids[handle], "kind": kind, "step": planned.step}
-                        node |= _caption(planned)
-                        if owner is not None:
-                            node["parent"] = owner
-                        nodes.append(node)
+                known = (ids[handle] for handle in self._driver.nodes(part) if handle in ids)
+                nodes += [{"id": at} | caption(self.nodes[at]) | owner for at in known]
                 edges.update(_between(ids, self._driver.edges(part)))
         return {
             "nodes": sorted(nodes, key=lambda node: node["id"]),

@@ -7,10 +7,11 @@ import struct
 from collections import defaultdict
 from time import perf_counter_ns
 
-from gpu.driver.interface import GEMM_CALL, DriverError, Memset
+from gpu.driver.interface import DriverError, Memset
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import WORKSPACE, Home, Launch, Layout, Product, Values
 from gpu.runtime.binding import WORKSPACE_AT, Binding, walk
+from gpu.runtime.captions import site_of
 from gpu.runtime.executable import Executable
 from gpu.runtime.loaded_program import LoadedProgram, at_home
 from gpu.runtime.messages import STATELESS, Site, StateMove
@@ -25,8 +26,15 @@ _JUNK = 0xCD
 _LAUNCHES_QUEUED = 64
 
 
+def _only(sites: set[Site]) -> Site | None:
+    if len({site[:2] for site in sites}) != 1:
+        return None
+    site = sites.pop()
+    return site._replace(round=None) if sites else site
+
+
 class Lane:
-    """What graph and eager lanes have in common: the plan, and memory for it."""
+    """What every kind of lane has: the plan, and memory for it."""
 
     def __init__(
         self,
@@ -52,6 +60,7 @@ class Lane:
         self._host = context.arena.address + staging
         multiplies = any(isinstance(node.op, Product) for node in walk(self.plan.nodes))
         sizes = {**self.plan.tensors, WORKSPACE_AT.name: WORKSPACE * multiplies}
+        sizes |= self._extra_tensors()
 
         with transaction() as self._undo:
             tensors = context.memory.allocate(loaded.heap, sizes, self._undo)
@@ -64,16 +73,17 @@ class Lane:
             self._undo.callback(driver.destroy_stream, self.stream)
             self._binding = Binding(loaded, addresses)
 
-            sites = set()
             for node in walk(self.plan.nodes):
                 if isinstance(node.op, Launch):
                     loaded.allow_shared(node.op)
-                    sites.add(Site(node.step, node.op.kernel))
                 elif isinstance(node.op, Product):
                     with failing_as(Code.GraphCapture, step=node.step):
                         context.prepare(self._binding.gemm(node.op))
-                    sites.add(Site(node.step, GEMM_CALL))
-            self.only_kernel = sites.pop() if len(sites) == 1 else None
+        self.only_kernel = _only(set(filter(None, map(site_of, walk(self.plan.nodes)))))
+
+    def _extra_tensors(self) -> dict[str, int]:
+        """The sizes of those that this kind of lane needs beside the plan's."""
+        return {}
 
     def close(self) -> None:
         self._undo.close()

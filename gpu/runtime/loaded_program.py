@@ -8,13 +8,17 @@ from gpu.driver.interface import Memcpy
 from gpu.errors import Code
 from gpu.pipeline.plan import Home, Launch
 from gpu.pipeline.program import Program
+from gpu.runtime.commit_kernels import COMMIT_KERNELS
 from gpu.runtime.context import Context
 from gpu.runtime.heap import GuardedHeap
 from gpu.runtime.state_slot import StateLayout
+from gpu.runtime.timer_kernel import TIMER_KERNEL
 from gpu.runtime.translate import failing_as
 from gpu.runtime.undo import transaction
 
 Addresses = dict[tuple[Home, str], int]
+TIMER = -1
+"""In place of a launch's module: the kernel that a profile puts between nodes."""
 
 
 def at_home(home: Home, addresses: dict[str, int]) -> Addresses:
@@ -42,7 +46,7 @@ class LoadedProgram:
                 self._load_modules()
                 self._remember_variables()
                 if self.state_layout.most_changes:
-                    context.commit_kernels()
+                    context.own_kernels(COMMIT_KERNELS)
                 if program.multiplies:
                     context.load_cublas()
 
@@ -86,6 +90,8 @@ class LoadedProgram:
         self.addresses |= at_home(Home.VARIABLE, addresses) | at_home(Home.INITIAL, initial)
 
     def function(self, launch: Launch) -> int:
+        if launch.module == TIMER:
+            return self.context.own_kernels(TIMER_KERNEL).function(launch.symbol)
         return self._functions[launch.module, launch.symbol]
 
     def allow_shared(self, launch: Launch) -> None:

@@ -95,6 +95,8 @@ class OpenLane:
     """A lane to close first, whatever happens next. Its exec is reused if it fits."""
     state: int = 0
     """Which of the program's state buffers it runs on. One lives as long as it has a lane."""
+    profile: bool = False
+    """With `eager`: the lane times a graph instead, and never commits."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ class Locate:
 class Site(NamedTuple):
     step: str | None
     kernel: str
+    round: tuple[int, ...] | None = ()
+    """The turn of each enclosing `repeat`. None if it may be any of several."""
 
 
 class OpenedLane(NamedTuple):
@@ -193,6 +197,7 @@ class FinishedEagerly:
     nanoseconds: int
     stdout: str
     findings: list[dict[str, Any]]
+    profile: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)

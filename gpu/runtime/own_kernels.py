@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from string import Template
 
 from gpu.driver.interface import Driver, Kernel
@@ -22,18 +23,29 @@ _WAIT = """{{
 """With few blocks, the next kernel can start at once, and fetch its weights beside this one."""
 
 
+@dataclass(eq=False, frozen=True)
+class KernelSource:
+    ptx: str
+    """A kernel for `launch` starts with `$wait`."""
+    signatures: Mapping[str, str]
+    """For each kernel, the `struct` codes of its parameters."""
+
+
 class OwnKernels:
     """A module that lasts as long as its context."""
 
-    def __init__(self, driver: Driver, ptx: str, signatures: Mapping[str, str]) -> None:
-        """Each kernel starts with `$wait`. Its signature has a `struct` code for each parameter."""
+    def __init__(self, driver: Driver, source: KernelSource) -> None:
         self._waits = driver.info.arch >= 90
         wait = _WAIT.format(multiprocessors=driver.info.multiprocessors) * self._waits
         header = _HEADER.format(target=90 if self._waits else 75)
-        module = driver.load_module(b"", header + Template(ptx).substitute(wait=wait))
+        module = driver.load_module(b"", header + Template(source.ptx).substitute(wait=wait))
         self._kernels = {
-            name: (driver.function(module, name), codes) for name, codes in signatures.items()
+            name: (driver.function(module, name), codes)
+            for name, codes in source.signatures.items()
         }
+
+    def function(self, name: str) -> int:
+        return self._kernels[name][0]
 
     def launch(self, name: str, threads: int, *args: int) -> Kernel:
         function, codes = self._kernels[name]

@@ -17,7 +17,6 @@ from gpu.runtime.builder import Builder
 from gpu.runtime.commands import CommandHandler
 from gpu.runtime.context import Context
 from gpu.runtime.copy_kernels import CopyKernels
-from gpu.runtime.eager import EagerLane
 from gpu.runtime.lane import GraphLane
 from gpu.runtime.messages import FINISHED, START, STATELESS, Failed, StateMove, WorkerSettings
 from gpu.runtime.quiescer import Quiescer, remaining
@@ -46,7 +45,9 @@ def serve(
         if settings.allow_faults:
             driver = FaultyDriver(driver, arena.take_fault)
         driver.attach_thread()
-        context = Context(driver, arena, copy_kernels, settings.memory_limit, quiescer.wait)
+        context = Context(
+            driver, arena, copy_kernels, settings.memory_limit, quiescer.wait, settings.checking
+        )
     builder = Builder(CommandHandler(context), quiescer, control, attach)
     builder.start()
     _Replayer(builder, quiescer, records, settings.shake).run()
@@ -138,11 +139,11 @@ class _Replayer:
             if self._shake:
                 with failing_as(Code.GraphLaunch):
                     lane.shake()
-            if isinstance(lane, EagerLane):
-                self._builder.send(lane.run(number, launches, move))
-            else:
+            if isinstance(lane, GraphLane):
                 lane.start(launches, move)
                 self._running[number] = lane
+            else:
+                self._builder.send(lane.run(number, launches, move))
         except Failure as failure:
             self._fail(number, failure)
         except (OSError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""State buffers and commits, through a worker's commands, on any device."""
+"""State buffers, commits and profiles, through a worker's commands, on any device."""
 
 import itertools
 import os
@@ -63,12 +63,12 @@ class Worker:
     def tensor(self, session, name):
         return self.layout.regions[name].view(self.slots[session].data)
 
-    def open(self, state=0, eager=False, replaces=None):
+    def open(self, state=0, eager=False, replaces=None, profile=False):
         values, number = dict.fromkeys(self.program.scalars, 0), next(numbers)
         layout = self.program.layout(values)
         staging = self.take(layout.size)
         self.handler.execute(
-            messages.OpenLane(number, 1, values, layout, staging, eager, replaces, state)
+            messages.OpenLane(number, 1, values, layout, staging, eager, replaces, state, profile)
         )
         return number, staging
 
@@ -77,11 +77,11 @@ class Worker:
         struct.pack_into(self.program.scalar_format, self.context.arena.memory, staging, *scalars)
         lane = self.handler.lanes[number]
         if hasattr(lane, "run"):
-            lane.run(number, launches, move)
-        else:
-            lane.start(launches, move)
-            while not lane.poll():
-                pass
+            return lane.run(number, launches, move)
+        lane.start(launches, move)
+        while not lane.poll():
+            pass
+        return None
 
     def commit(self, lane, session, *scalars, **options):
         """The pieces that were sent."""
@@ -196,3 +196,39 @@ def test_a_slot_that_was_given_back_is_never_written(start):
     worker.handler.execute(messages.UnpinSlots((session,)))
     worker.handler.execute(messages.CloseLane(lane[0]))
     assert not worker.slots[session].data.any()
+
+
+NAP = """
+    __global__ void nap(long long ns, int* left) {
+        long long began, now;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(began));
+        do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - began < ns);
+        --*left;
+    }"""
+
+
+def test_a_profile_charges_each_node_and_commits_nothing(start):
+    """A nap lasts at least as long as it is told to, whatever else the machine does."""
+
+    def nap(name, ns):
+        return {"kernel": "nap", "name": name, "grid": 1, "block": 1, "args": [ns, "left"]}
+
+    steps = [
+        {"repeat": 2, "as": "i", "name": "twice", "steps": [nap("short", "(1 + i) * ns")]},
+        {"while": "left", "max": 9, "steps": [nap("looped", "3 * ns")]},
+        {"if": "left", "steps": [nap("never", "ns")]},
+    ]
+    worker = start(source=NAP, inputs={"ns": "int64"}, state={"left": "int32[1]"}, steps=steps)
+    lane, session = worker.open(eager=True, profile=True), worker.session()
+    worker.tensor(session, "left")[0] = 5
+    move = StateMove(session, False, worker.slots[session].stamp, 0)
+    naps = [
+        each for each in worker.replay(lane, move, 2_000_000).profile if each["kernel"] == "nap"
+    ]
+    assert [(each["step"], each.get("round"), each["calls"]) for each in naps] == [
+        ("short", [0], 1),
+        ("short", [1], 1),
+        ("looped", None, 3),
+    ]
+    assert all(each["us"] > least for each, least in zip(naps, (1500, 3500, 17_000), strict=True))
+    assert worker.tensor(session, "left")[0] == 5
