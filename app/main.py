@@ -56,14 +56,14 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         lifespan=lifespan,
         redoc_url=None,
         static_url="/docs/static",
-        swagger_ui_parameters={"validatorUrl": None},
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.gate = None
     app.add_middleware(GateMiddleware)
     add_routes(app)
-    app.openapi = cache(lambda: describe(app, access.needs_token))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: describe(app, access.needs_token, chosen.allow_faults))  # type: ignore[method-assign]
     return app
 
 

@@ -26,7 +26,7 @@ class Entry:
 
 _DRIVER_HINT = "Try again. If it persists, check `cuda.name` and the driver's health (nvidia-smi)."
 _KERNEL_HINT = 'Replay with "mode": "check" to find the source line, and fix the kernel.'
-_FAULT_MEMBERS = ("kernel", "file", "line", "block", "thread", "field")
+_FAULT_MEMBERS = ("kernel", "round", "file", "line", "block", "thread", "field")
 
 
 class Code(Enum):
@@ -210,7 +210,7 @@ class Code(Enum):
         "launch",
         "The work took too long and was stopped",
         "Look for an endless loop, send less work, or raise the server's timeout.",
-        ("limit", "kernel"),
+        ("limit", "kernel", "round"),
     )
     WorkerLost = Entry(
         503,

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from app.api import problems
+from app.api.examples import INTRODUCTION, add_examples
 from app.api.routes.common import SCHEMAS
 from app.api.routes.failures import NewFault
 from app.api.routes.versions import Rollback
@@ -29,13 +30,17 @@ _INFERENCE_ERROR = {
 }
 
 
-def describe(app: FastAPI, needs_token: bool) -> dict[str, Any]:
+def describe(app: FastAPI, needs_token: bool, allows_faults: bool) -> dict[str, Any]:
     api = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    api["info"]["description"] = INTRODUCTION
+    if not allows_faults:
+        del api["paths"]["/v1/faults"]
     schemas = api["components"]["schemas"]
     schemas |= _more_schemas()
     del schemas["HTTPValidationError"], schemas["ValidationError"]
     for path, operations in api["paths"].items():
         for operation in operations.values():
+            add_examples(operation)
             operation["responses"].pop("422", None)  # FastAPI's own form, which we never send.
             operation["responses"]["default"] = {"description": "A failure", **_failure(path)}
     if needs_token:

@@ -79,6 +79,7 @@ class Counters(BaseModel):
     digest: str
     isolated: bool
     replays: int
+    captures: int
     failures: int
     latency: Annotated[list[int], Field(description="Replays by the bit length of their ns.")]
     batches: Annotated[
@@ -98,6 +99,9 @@ class GraphNode(BaseModel, extra="allow"):
     tensor: str = ""
     direction: Literal["upload", "download"] | None = None
     parent: Annotated[int, Field(description="The conditional node whose body holds it.")] = -1
+    control: Annotated[str, Field(examples=["if", "while"])] = ""
+    statement: Annotated[str, Field(description="That of a generated kernel.")] = ""
+    round: Annotated[list[int], Field(description="Its turn in each `repeat` around it.")] = []
 
 
 class Graph(BaseModel, extra="allow"):
@@ -106,6 +110,8 @@ class Graph(BaseModel, extra="allow"):
     programmatic: Annotated[
         list[tuple[int, int]], Field(description="The edges whose kernels may overlap.")
     ]
+    values: Annotated[dict[str, Any], Field(description="The dims and scalars that it is for.")]
+    inputs: Annotated[dict[str, list[int]], Field(description="The shape of each tensor input.")]
 
 
 class StateVersion(BaseModel):

@@ -7,6 +7,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from app.cli.diagnostics import report
 from app.cli.inputs import add_input_flag, as_declared, read_inputs
 from app.cli.local import add_engine_flags, local_service
+from app.cli.profile import print_profile
 from app.cli.terminal import working
 from app.wire.documents import write_document
 from app.wire.files import load_pipeline
@@ -25,7 +27,9 @@ from gpu.pipeline.types import BFLOAT16
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="A pipeline, as JSON or YAML.")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="A pipeline, as JSON or YAML, or an ONNX model."
+    )
     add_input_flag(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="Write each output to DIR/NAME.npy."
@@ -40,7 +44,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--mode",
         choices=MODES,
         default="graph",
-        help="eager and check also give the kernels' printf text. Default: graph",
+        help="eager and check also give the kernels' printf text; profile prints a table of the "
+        "steps' times to standard error. Default: graph",
     )
     parser.add_argument(
         "--launches", type=int, default=1, metavar="N", help="Replay N times, and give the last."
@@ -60,6 +65,8 @@ def execute(arguments: Namespace) -> int:
         if not sys.stdout.isatty():  # A program that reads the reply gets the problem instead.
             print(write_document(failure.problem()).decode())
         return 1
+    if result.profile is not None:
+        print_profile(result.profile)
     sys.stdout.buffer.writelines([reply, b"\n"])
     return 0
 
@@ -77,7 +84,7 @@ async def _replay(file: PipelineFile, inputs: dict[str, object], arguments: Name
 
 def _save(result: Result, folder: Path) -> bytes:
     """Returns the reply, with each output's path in place of its values."""
-    paths = {name: folder / f"{name}.npy" for name in result.outputs}
+    paths = {name: folder / f"{quote(name, safe='')}.npy" for name in result.outputs}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, array in result.outputs.items():

@@ -144,7 +144,8 @@ class Engine:
             try:
                 values = pipeline.program.placeholders(given or pipeline.status.last_captured or {})
                 variant = await pipeline.shapes.variant_for(values)
-                return await self.scheduler.describe(variant, values)
+                graph = await self.scheduler.describe(variant, values)
+                return graph | pipeline.shapes.request_for(values)
             finally:
                 pipeline.release(user)
 

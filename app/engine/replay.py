@@ -66,6 +66,7 @@ class Replay(Struct, frozen=True, eq=False, gc=False):
                 state_version,
                 outcome.stdout,
                 outcome.findings,
+                outcome.profile,
             )
         elif isinstance(answer := outcome, Failure):
             pipeline.blame(answer)

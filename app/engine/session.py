@@ -112,9 +112,9 @@ class Session:
             await self.sync_to_host()
         self.require()
         self._program = pipeline.handle
-        next_stamp = 0 if job.check else next(_stamps)
-        move = StateMove(self._start, commits and not job.check, self._stamp, next_stamp)
-        return replace(job, move=move, repeatable=self.spec.checkpoint or job.check)
+        next_stamp = 0 if job.is_dry_run else next(_stamps)
+        move = StateMove(self._start, commits and not job.is_dry_run, self._stamp, next_stamp)
+        return replace(job, move=move, repeatable=self.spec.checkpoint or job.is_dry_run)
 
     async def commit(self, move: StateMove) -> None:
         slot, version = self._slot, self.version + 1

@@ -103,7 +103,7 @@ class Sessions:
     ) -> tuple[Completion, int]:
         is_draft = self._open.by_name.get(turn.name) is not session
         job = await session.prepare(turn.pipeline, job)
-        if not job.check:
+        if not job.is_dry_run:
             await self._open.mark_dirty(session)
         try:
             completion = await replay.run(self._scheduler, job, self._settings.replay_timeout)
@@ -118,7 +118,7 @@ class Sessions:
             raise
         finally:
             session.used = session.used and time.time()
-        if job.check:
+        if job.is_dry_run:
             return completion, session.version
         sequence = replay.request.sequence
         if self._discarded or (sequence and sequence.ends and not turn.exists):

@@ -16,6 +16,7 @@ from gpu.errors import Failure
 from gpu.pipeline.model import Batch, Shape, spell
 from gpu.pipeline.plan import Values
 from gpu.pipeline.program import Program
+from gpu.pipeline.sizes import size_of
 from gpu.pipeline.types import Array, misfit
 
 _REMEMBERED = 1024
@@ -73,12 +74,14 @@ class Shapes:
         parts: tuple[Any, ...] = key
         mode, wanted, structural, *shapes = parts
         names = (name for name, _, _ in self._tensors)
-        buffers = self._buffers_among(wanted or (), eager=mode != "graph")
+        buffers = self._buffers_among(wanted or (), eager=mode in ("eager", "check"))
         dims = program.read_dims(dict(zip(names, shapes, strict=True)))
         scalars = dict(zip(program.structural, structural, strict=True))
         layout = program.layout({**dims, **scalars}, buffers)
         outputs = layout.outputs if wanted is None else {n: layout.outputs[n] for n in wanted}
-        variant = GraphVariant.of(self._handle, layout, dims, eager=mode != "graph")
+        variant = GraphVariant.of(
+            self._handle, layout, dims, eager=mode != "graph", profile=mode == "profile"
+        )
         ladder = None
         if (batch := program.batch) and mode == "graph" and 0 < dims[batch.dim] < batch.max:
             others = tuple({**dims, batch.dim: 0}.items())
@@ -97,6 +100,18 @@ class Shapes:
         layout = await asyncio.to_thread(self._program.layout, values)
         dims = {name: values[name] for name in self._program.dims}
         return GraphVariant.of(self._handle, layout, dims)
+
+    def request_for(self, values: Values) -> dict[str, Any]:
+        """The `values` and the shapes of the `inputs` of a request for which a graph was drawn."""
+        program, inputs = self._program, self._program.inputs
+        numbers = [*program.dims, *(name for name in inputs if inputs[name].shape is None)]
+        return {
+            "values": {name: values[name] for name in numbers},
+            "inputs": {
+                name: [size_of(size, values, name) for size in inputs[name].shape or ()]
+                for name, _, _ in self._tensors
+            },
+        }
 
     def _measure_ladder(self, batch: Batch, dims: _Pairs, scalars: _Pairs) -> Ladder | None:
         """Powers of two, and then the most. It ends at the first size that a launch cannot take."""

@@ -33,6 +33,12 @@ class Attempt(Struct, frozen=True, eq=False, gc=False):
     blameless: bool = False
     """If it fails, its parts run again apart, and the guilty one is blamed then."""
 
+    @property
+    def can_find_step(self) -> bool:
+        """Whether an eager run of it, after a fault, could tell more."""
+        variant = self.job.variant
+        return self.job.repeatable and (variant.profile or not variant.eager) and not self.blameless
+
     def values(self) -> Values:
         spec = self.program.spec
         scalars = struct.unpack(spec.scalar_format, self.job.scalars)

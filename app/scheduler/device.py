@@ -3,7 +3,7 @@
 main        every ordinary replay, many at once
 triage      after a fault, those that were in flight, then the search for the guilty step
 isolation   programs that keep faulting
-eager       eager replays, so that what kernels print is one request's alone
+eager       eager replays and profiles, so that what is printed or timed is one request's alone
 checker     check mode, on the software device whatever this device is
 """
 
@@ -14,6 +14,8 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+
+from msgspec import structs
 
 from app.scheduler.attempt import Attempt
 from app.scheduler.fork_server import ForkServerClient
@@ -81,6 +83,8 @@ class Device:
     def submit(self, attempt: Attempt) -> None:
         job = attempt.job
         if job.variant.eager:
+            if job.variant.profile:  # It launches once more, to warm up.
+                attempt = structs.replace(attempt, time_limit=2 * self._settings.replay_timeout)
             spawn(self._triage.run_alone(self._checker if job.check else self._eager, attempt))
         elif attempt.program.status.isolated:
             spawn(self._triage.run_alone(self._isolation, attempt))

@@ -75,6 +75,7 @@ class WorkerInventory:
             variant.eager,
             spare.number if spare else None,
             pool.state,
+            profile=variant.profile,
         )
         try:
             lane.only_kernel, updated = await self._worker.call(command)

@@ -50,12 +50,24 @@ class GraphVariant(Struct, frozen=True):
     layout: Layout
     dims: Values
     eager: bool
+    """It runs in a worker apart, one job at a time."""
+    profile: bool
     key: str
     """Equal for equal variants, and quick to hash."""
 
     @classmethod
-    def of(cls, program: int, layout: Layout, dims: Values, *, eager: bool = False) -> GraphVariant:
-        return cls(program, layout, dims, eager, repr((program, layout.key, eager)))
+    def of(
+        cls,
+        program: int,
+        layout: Layout,
+        dims: Values,
+        *,
+        eager: bool = False,
+        profile: bool = False,
+    ) -> GraphVariant:
+        return cls(
+            program, layout, dims, eager, profile, repr((program, layout.key, eager, profile))
+        )
 
 
 class Ladder(Struct, frozen=True):
@@ -87,6 +99,11 @@ class Job(Struct, frozen=True, gc=False):
     repeatable: bool = True
     """False if a launch that does not finish leaves no state to start from again."""
 
+    @property
+    def is_dry_run(self) -> bool:
+        """Whether its changes to state are forgotten."""
+        return self.check or self.variant.profile
+
 
 class Completion(Struct, frozen=True, gc=False):
     outputs: Mapping[str, Array]
@@ -98,6 +115,7 @@ class Completion(Struct, frozen=True, gc=False):
     run_ns: int
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
+    profile: list[dict[str, Any]] | None = None
     batched: int = 1
     """How many jobs shared its launch."""
 

@@ -94,10 +94,14 @@ class ReplayChannel(asyncio.Protocol):
     def finish_eagerly(self, message: FinishedEagerly) -> None:
         lane, attempt, launched = self.running.pop(message.lane)
         times = launched, message.nanoseconds
-        findings = message.findings if attempt.job.check else None
-        attempt.ticket.finish(
-            Completion(lane.outputs, self._device, False, *times, message.stdout, findings)
+        job = attempt.job
+        findings = message.findings if job.check else None
+        seen = (
+            (None, None, message.profile)
+            if job.variant.profile
+            else (message.stdout, findings, None)
         )
+        attempt.ticket.finish(Completion(lane.outputs, self._device, False, *times, *seen))
         self.on_free(lane, message.nanoseconds)
 
     def fail(self, number: int, failure: Failure) -> None:

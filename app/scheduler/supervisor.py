@@ -120,7 +120,7 @@ class Supervisor(ABC):
             self._trouble = failure
             self._announce()
             return None
-        worker = WorkerClient(started, info, self._settings, self._go_down)
+        worker = WorkerClient(started, info, resources, self._go_down)
         await worker.connect()
         cache = GraphCache(worker, resources, self)
         self.cache, self._trouble = None if worker.doomed else cache, None

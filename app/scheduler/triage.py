@@ -66,10 +66,9 @@ class Triage:
         return None
 
     def _convict(self, attempt: Attempt, failure: Failure) -> None:
-        counts = not (attempt.job.variant.eager or attempt.blameless)
-        if counts:
+        if not (attempt.job.variant.eager or attempt.blameless):
             attempt.program.strike(failure)
-        if counts and failure.step is None and attempt.job.repeatable:
+        if failure.step is None and attempt.can_find_step:
             spawn(self._name_step(attempt, failure))
         else:
             attempt.ticket.finish(failure)
@@ -87,7 +86,7 @@ class Triage:
             time_limit=self._patience if timed_out else None,
         )
         crash = await self._supervisor.run(rerun)
-        if isinstance(crash, Crash) and crash.guilty:
+        if isinstance(crash, Crash) and crash.failure.step:
             found = crash.failure
             if (found.code is Code.Timeout) == timed_out:
                 failure.step = found.step

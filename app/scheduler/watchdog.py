@@ -42,9 +42,15 @@ class Watchdog:
     on_tick: Callable[[], None]
 
     def __init__(
-        self, replays: ReplayChannel, limit: float, on_overdue: Callable[[Crash, Lane], None]
+        self,
+        replays: ReplayChannel,
+        limit: float,
+        beside: Callable[[int], int],
+        on_overdue: Callable[[Crash, Lane], None],
     ) -> None:
+        """`beside` counts the replays in the device's other workers that started before a time."""
         self._replays = replays
+        self._beside = beside
         self._limit = limit
         self._on_overdue = on_overdue
         self._accounts: dict[Attempt, _Account] = {}
@@ -84,7 +90,7 @@ class Watchdog:
         before, self._accounts = self._accounts, {}
         ended = before.keys() - {attempt for _, attempt, _ in running}
         counted_ns = sum(since - before[attempt].launched for attempt in ended)
-        passing = max(0, finished_ns - counted_ns) / (now - since)
+        passing = max(0, finished_ns - counted_ns) / (now - since) + self._beside(since)
         company = passing + sum(now - max(since, at) for _, _, at in running) / (now - since)
         for _, attempt, launched in running:
             sharers = min(long + others[attempt.program] + passing, MOST_LONG)

@@ -14,8 +14,8 @@ from app.scheduler.fork_server import Started, read_message
 from app.scheduler.jobs import target_of
 from app.scheduler.lanes import Lane
 from app.scheduler.replay_channel import ReplayChannel
+from app.scheduler.resources import Resources
 from app.scheduler.watchdog import Watchdog
-from app.settings import Settings
 from gpu.driver.interface import DeviceInfo
 from gpu.errors import Code, Failure
 from gpu.runtime import messages
@@ -30,19 +30,23 @@ class WorkerClient:
         self,
         started: Started,
         device: DeviceInfo,
-        settings: Settings,
+        resources: Resources,
         on_doomed: Callable[[], None],
     ) -> None:
         """`on_doomed` is called once the worker takes no more work."""
+        settings = resources.settings
         self.process = started.process
         self.target = target_of(device)
         self.memory_used = started.answer.memory_used
         self.memory_limit = started.answer.memory_limit
         self.replays = ReplayChannel(device.kind, on_doomed)
-        self.watchdog = Watchdog(self.replays, settings.replay_timeout, self._replay_overdue)
+        self.watchdog = Watchdog(
+            self.replays, settings.replay_timeout, self._beside, self._replay_overdue
+        )
         self._commands = CommandChannel(started, settings.compile_timeout, self._command_overdue)
         self._started = started
         self._settings = settings
+        self._channels = resources.channels
         self._crash: Crash | None = None
 
     async def connect(self) -> None:
@@ -70,12 +74,14 @@ class WorkerClient:
 
     async def serve(self) -> Crash:
         """Listens for as long as the worker lives, and returns once it has been reaped."""
+        self._channels.add(self.replays)
         try:
             while (message := await read_message(self._started.reader)) is not None:
                 self._hear(message)
         except Exception:  # The device must get a new worker all the same.
             logging.getLogger("graphreel").exception("could not make sense of a worker")
         finally:
+            self._channels.remove(self.replays)
             self.replays.disconnect()
             self.watchdog.stop()
             self.process.kill()
@@ -113,12 +119,17 @@ class WorkerClient:
             self._commands.fail_all(failure)
         if len(running) == 1 and failure.stage == "launch":
             [(lane, attempt, _)] = running.values()
-            _name_site(failure, lane.only_kernel)
+            _name_site(failure, lane.only_kernel, searchable=attempt.can_find_step)
             return Crash(failure, guilty=attempt)
         return Crash(failure, suspects=self.replays.in_flight())
 
+    def _beside(self, before: int) -> int:
+        others = (each.running.values() for each in self._channels if each is not self.replays)
+        return sum(launched < before for running in others for _, _, launched in running)
+
     def _replay_overdue(self, crash: Crash, lane: Lane) -> None:
-        _name_site(crash.failure, lane.only_kernel)
+        if crash.guilty:
+            _name_site(crash.failure, lane.only_kernel, searchable=crash.guilty.can_find_step)
         if not lane.pool.variant.eager:
             self._end(crash)
             return
@@ -146,6 +157,9 @@ class WorkerClient:
         self.process.kill()
 
 
-def _name_site(failure: Failure, site: messages.Site | None) -> None:
-    if site and failure.step is None:
-        failure.step, failure.members["kernel"] = site
+def _name_site(failure: Failure, site: messages.Site | None, *, searchable: bool = False) -> None:
+    # A kernel that runs in several rounds is left to the search for the step, which finds which.
+    if site and not (searchable and site.round is None) and failure.step is None:
+        failure.step, failure.members["kernel"] = site.step, site.kernel
+        if site.round:
+            failure.members["round"] = list(site.round)

@@ -74,7 +74,7 @@ def _misshapen(message: str, structure: Any, root: str) -> Failure:
             detail += did_you_mean(unknown[1], structure.__struct_fields__)
         pointer = child(pointer, unknown[1][:80])
     elif detail.startswith("Invalid enum value"):  # `mode` is the only one.
-        detail = "must be graph, eager or check"
+        detail = "must be graph, eager, check or profile"
     errors = [{"pointer": pointer, "detail": detail[:200]}]
     return Failure(Code.Validation, f"{pointer or 'the body'}: {detail[:200]}", errors=errors)
 

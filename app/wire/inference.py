@@ -102,6 +102,7 @@ class InferFacts(Struct, omit_defaults=True, gc=False):
     state_version: int | None = None
     stdout: str | None = None
     findings: str | None = None
+    profile: str | None = None
 
 
 class InferReply(Struct, omit_defaults=True, gc=False):
@@ -295,6 +296,7 @@ class _InferWriter(ReplyWriter):
             result.stdout,
             # A parameter cannot be a list.
             None if result.findings is None else _encode(result.findings).decode(),
+            None if result.profile is None else _encode(result.profile).decode(),
         )
         ending = _encode(facts)
         if request.id is not None:

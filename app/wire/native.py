@@ -65,6 +65,7 @@ class ReplayReply(msgspec.Struct, omit_defaults=True, gc=False):
     state_version: int | None = None
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
+    profile: list[dict[str, Any]] | None = None
 
 
 _BODY = msgspec.json.Decoder(ReplayBody)
@@ -202,6 +203,7 @@ def _reply(result: Result, outputs: dict[str, Raw] | UnsetType) -> bytes:
             result.state_version,
             result.stdout,
             result.findings,
+            result.profile,
         )
     )
 

@@ -21,7 +21,7 @@ MAX_LAUNCHES = 1_000_000_000
 MAX_SESSION_NAME = 200
 
 InputSpec: TypeAlias = Mapping[str, Input]
-Mode: TypeAlias = Literal["graph", "eager", "check"]
+Mode: TypeAlias = Literal["graph", "eager", "check", "profile"]
 Natural: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 SessionName: TypeAlias = Annotated[str, Meta(min_length=1, max_length=MAX_SESSION_NAME)]
 
@@ -65,6 +65,7 @@ class Result(Struct, gc=False):
     state_version: int | None = None
     stdout: str | None = None
     findings: list[dict[str, Any]] | None = None
+    profile: list[dict[str, Any]] | None = None
 
 
 class ReplyWriter(ABC):

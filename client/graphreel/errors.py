@@ -77,6 +77,7 @@ class GraphLaunch(ServerError):
     """The graph launch failed."""
 
     kernel: str | None = None
+    round: list[int] | None = None
     file: str | None = None
     line: int | None = None
     block: list[int] | None = None
@@ -88,6 +89,7 @@ class KernelLaunch(ServerError):
     """A kernel launch failed."""
 
     kernel: str | None = None
+    round: list[int] | None = None
     file: str | None = None
     line: int | None = None
     block: list[int] | None = None
@@ -142,6 +144,7 @@ class InvalidParameter(ServerError):
     field: str | None = None
     expected: Any = None
     got: Any = None
+    module: str | None = None
 
 
 class InvalidLaunchConfig(ServerError):
@@ -167,6 +170,7 @@ class NvrtcCompilation(ServerError):
 
     diagnostics: list[dict[str, Any]] | None = None
     log: str | None = None
+    module: str | None = None
 
 
 class CodeGen(ServerError):
@@ -182,6 +186,7 @@ class KernelNotFound(ServerError):
 
     kernel: str | None = None
     kernels: list[str] | None = None
+    module: str | None = None
 
 
 class InvalidPtxVersion(ServerError):
@@ -189,18 +194,21 @@ class InvalidPtxVersion(ServerError):
 
     major: int | None = None
     minor: int | None = None
+    module: str | None = None
 
 
 class InvalidTarget(ServerError):
     """The code targets another GPU."""
 
     target: str | None = None
+    module: str | None = None
 
 
 class PtxLoad(ServerError):
     """The PTX is malformed."""
 
     log: str | None = None
+    module: str | None = None
 
 
 class ModuleLoad(ServerError):
@@ -212,6 +220,9 @@ class NotSupported(ServerError):
 
     feature: str | None = None
     line: int | None = None
+    file: str | None = None
+    kernel: str | None = None
+    module: str | None = None
 
 
 class DeviceNotFound(ServerError):
@@ -262,6 +273,7 @@ class Timeout(ServerError):
 
     limit: Any = None
     kernel: str | None = None
+    round: list[int] | None = None
 
 
 class WorkerLost(ServerError):

@@ -87,7 +87,7 @@ def test_a_failed_capture_for_a_request_leaves_nothing_behind(own, stage, code, 
         ("launch", "GraphLaunch", "graph"),
         ("launch", "KernelLaunch", "eager"),
         ("sync", "StreamSync", "graph"),
-        ("download", "DeviceToHost", "graph"),
+        ("download", "DeviceToHost", "eager"),
     ],
 )
 def test_a_failed_replay_keeps_its_worker_and_its_state(own, stage, code, mode):

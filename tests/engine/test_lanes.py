@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,7 +155,9 @@ def test_cycles_of_submit_replay_and_delete_leak_nothing(serve):
 
     def descriptors():
         pids = server.process.pid, server.device()["worker"]["pid"]
-        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in pids]
+        # The database's connections are a bounded pool, which grows when two are needed at once.
+        opened = [[*map(os.path.realpath, Path(f"/proc/{pid}/fd").iterdir())] for pid in pids]
+        return [sum("graphreel.db" not in name for name in names) for names in opened]
 
     cycle()
     cycle()

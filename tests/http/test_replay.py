@@ -136,7 +136,7 @@ def test_a_binary_tensor_is_never_cast(stock):
     [
         ('{"inputs": {"x": [1,]}}', 400, "line 1 column"),
         ('{"input": {"x": [1]}}', 422, "did you mean 'inputs'"),
-        ('{"inputs": {"x": [1]}, "mode": "fast"}', 422, "/mode: must be graph, eager or check"),
+        ('{"inputs": {"x": [1]}, "mode": "fast"}', 422, "/mode: must be graph, eager, check or"),
         ('{"inputs": {"x": [1]}, "launches": 0}', 422, "/launches"),
         ("[1]", 422, "object"),
         ('{"x": [1]}', 422, "unknown member 'x'"),

@@ -7,6 +7,8 @@ import pytest
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
+from app.store.checkpoints import Checkpoint
+from app.store.sessions import StoredState
 from tests.store.replica import chunks, fails, on_postgres, on_sqlite, pipeline, replace
 
 pytestmark = [pytest.mark.host, pytest.mark.anyio]
@@ -85,7 +87,7 @@ async def test_the_reserve_makes_room_on_a_full_disk_to_delete_and_to_save(start
     blob, _ = await replica.blobs.put(chunks(b"what fills the disk"))
     await replica.store.put(pipeline("a"), [blob.digest])
     claim = await replica.ownership.claim("a")
-    await claim.open("s", "v1")
+    await claim.mark_dirty("s", "{}", StoredState(0))
     reserve = settings.data_dir / "reserve"
 
     def full_while_the_reserve_is_there(_connection, _cursor, statement, *_):
@@ -96,8 +98,8 @@ async def test_the_reserve_makes_room_on_a_full_disk_to_delete_and_to_save(start
     event.listen(engine, "before_cursor_execute", full_while_the_reserve_is_there)
     with fails("Io"):
         await replica.store.put(pipeline("b"))
-    await claim.save("s", "v1", 1, b"x")
-    assert await claim.peek("s", "v1") == (1, b"x", None)
+    await claim.save("s", Checkpoint("{}", 1, memoryview(b"x")))
+    assert (await claim.peek("s", "{}"))[:3] == (1, b"x", None)
     assert await replica.store.delete("a")
     await replica.blobs.delete(blob.digest)
     assert replica.blobs.path(blob.digest) is None

@@ -46,7 +46,7 @@ def samples(server):
 def test_a_failure_is_listed_filtered_counted_and_logged(server):
     name = server.submit(AXPY | {"name": "listed"})
     first = misuse(server, name)
-    server.http.post("/v1/faults", json={"stage": "instantiate", "cuda": "CUDA_ERROR_UNKNOWN"})
+    server.http.post("/v1/faults", json={"stage": "instantiate"})
     reported = problem(server.post(name, {"x": [1]}), "GraphInstantiate")
     second = reported["failure_id"]
     problem(server.post("missing"), "NotFound")

@@ -7,6 +7,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from app.store import core, tables
+from app.store.sessions import StoredState
 from gpu.errors import Failure
 from tests.deploy.programs import free_ports, run
 from tests.store.replica import fails, on_postgres, on_sqlite, pipeline, replace, until
@@ -38,7 +39,7 @@ async def test_create_replace_and_delete(start):
     assert await store.put(pipeline("a")) is False
     with fails("Conflict") as caught:
         await store.put(pipeline("a", 2))
-    assert caught.value.members == {"digest": "sha256:1"}
+    assert caught.value.digest == "sha256:1"
     assert await store.get("a") == pipeline("a")
 
     assert await replace(store, pipeline("a", 2)) is False
@@ -96,7 +97,7 @@ async def test_nothing_runs_while_a_single_server_is_idle(start):
     replica = await start()
     before = asyncio.all_tasks()
     await replica.store.put(pipeline("a"))
-    await (await replica.ownership.claim("a")).open("s", "schema")
+    await (await replica.ownership.claim("a")).mark_dirty("s", "{}", StoredState(0))
     assert asyncio.all_tasks() == before
 
 
@@ -116,19 +117,19 @@ async def test_a_replica_hears_of_the_writes_of_others_only(start):
     heard = []
     mine.watch(lambda *change: heard.append(change))
     for name in ("replaced", "deleted", "reborn", "own"):
-        await theirs.create(pipeline(name))
+        await theirs.put(pipeline(name))
         await mine.get(name)
 
-    await mine.replace(pipeline("own", 2))
-    await theirs.replace(pipeline("replaced", 2))
+    await replace(mine, pipeline("own", 2))
+    await replace(theirs, pipeline("replaced", 2))
     await mine.get("replaced")  # reading the new one must not hide the change
     await theirs.delete("deleted")
     await theirs.delete("reborn")
-    await theirs.create(pipeline("reborn"))
+    await theirs.put(pipeline("reborn"))
     await until(lambda: len(heard) >= 3)
     assert sorted(heard) == [("deleted", True), ("reborn", True), ("replaced", False)]
 
-    await theirs.replace(pipeline("replaced", 3))
+    await replace(theirs, pipeline("replaced", 3))
     await until(lambda: len(heard) >= 4)
     assert heard[3:] == [("replaced", False)]
 
@@ -138,9 +139,9 @@ async def test_an_outage_is_io_and_leaves_nothing_to_repair(start, postgres):
     mine, theirs = (await start()).store, (await start()).store
     heard = []
     mine.watch(lambda *change: heard.append(change))
-    await mine.create(pipeline("a"))
+    await mine.put(pipeline("a"))
     with postgres.down(), fails("Io"):
-        await mine.create(pipeline("b"))
+        await mine.put(pipeline("b"))
     assert await theirs.delete("a")
     await until(lambda: heard == [("a", True)])
     assert await mine.get("b") is None

@@ -65,11 +65,9 @@ def location(request: Request, path: str) -> str:
     return f"{request.scope.get('root_path', '')}{path}"
 
 
-def content(schema: str, example: object = None, *, or_safetensors: bool = False) -> dict[str, Any]:
+def content(schema: str, *, or_safetensors: bool = False) -> dict[str, Any]:
     """An OpenAPI body, by the name of one of the description's schemas."""
     as_json: dict[str, Any] = {"schema": {"$ref": SCHEMAS + schema}}
-    if example is not None:
-        as_json["example"] = example
     return {
         "content": {JSON: as_json} | ({safetensors.MEDIA_TYPE: BINARY} if or_safetensors else {})
     }

@@ -124,7 +124,7 @@ async def get_error(code: str) -> schemas.CatalogueEntry:
     raise Failure(Code.NotFound, detail, hint="GET /v1/errors lists them.")
 
 
-@router.post("/faults", openapi_extra=takes(content("NewFault", {"stage": "instantiate"})))
+@router.post("/faults", openapi_extra=takes(content("NewFault")))
 async def inject_fault(shared: Shared, exchange: Exchange) -> schemas.Fault:
     """With --allow-faults: makes a stage's next driver calls return a status."""
     _require_faults(shared)

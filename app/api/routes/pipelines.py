@@ -25,22 +25,15 @@ from gpu.pipeline.types import brief, misfit
 router = APIRouter(prefix="/v1", tags=["pipelines"])
 
 _DOT = "text/vnd.graphviz"
-_EXAMPLE = {
-    "inputs": {"x": "float32[n]"},
-    "state": {"total": "float32[1]"},
-    "outputs": {"y": "float32[n]"},
-    "steps": [{"compute": "y = 2 * x"}, {"compute": "total = total + sum(y)"}],
-}
 _SUBMITS: dict[str, Any] = {
     "responses": {201: {"model": schemas.Pipeline}},
-    "openapi_extra": takes(content("PipelineDocument", _EXAMPLE)),
+    "openapi_extra": takes(content("PipelineDocument")),
 }
 _DIMS = {
     "name": "dims",
     "in": "query",
     "description": "The dims, and any scalar that changes a size.",
     "schema": {"type": "object", "additionalProperties": {"type": "number"}},
-    "example": {"n": 3},
 }
 GIVES_GRAPH: dict[str, Any] = {
     "response_model": schemas.Graph,

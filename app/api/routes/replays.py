@@ -14,7 +14,6 @@ from app.wire import inference, native
 
 router = APIRouter()
 
-_X = {"name": "x", "datatype": "FP32", "shape": [3], "data": [1, 2, 3]}
 _JSON_SIZE = {
     "name": HEADER_LENGTH,
     "in": "header",
@@ -32,8 +31,8 @@ def _options() -> list[dict[str, Any]]:
     ]
 
 
-def _or_binary(schema: str, example: object = None) -> dict[str, Any]:
-    return {"content": content(schema, example)["content"] | {inference.BINARY: BINARY}}
+def _or_binary(schema: str) -> dict[str, Any]:
+    return {"content": content(schema)["content"] | {inference.BINARY: BINARY}}
 
 
 @router.post(
@@ -42,7 +41,7 @@ def _or_binary(schema: str, example: object = None) -> dict[str, Any]:
     responses={200: content("ReplayReply", or_safetensors=True)},
     openapi_extra={
         "parameters": _options(),
-        "requestBody": content("ReplayBody", {"inputs": {"x": [1, 2, 3]}}, or_safetensors=True),
+        "requestBody": content("ReplayBody", or_safetensors=True),
     },
 )
 async def replay(request: Request, name: Name) -> Response:
@@ -60,7 +59,7 @@ async def replay(request: Request, name: Name) -> Response:
     responses={200: _or_binary("InferReply")},
     openapi_extra={
         "parameters": [_JSON_SIZE],
-        **takes(_or_binary("InferRequest", {"inputs": [_X]})),
+        **takes(_or_binary("InferRequest")),
     },
 )
 async def infer(request: Request, name: Name) -> Response:

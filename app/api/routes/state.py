@@ -56,7 +56,7 @@ async def get_state(
 
 @router.put(
     "/state",
-    openapi_extra=takes(content("NewState", {"state": {"total": [10]}}, or_safetensors=True)),
+    openapi_extra=takes(content("NewState", or_safetensors=True)),
 )
 async def set_state(
     shared: Shared, exchange: Exchange, name: Name, at: Annotated[Writing, Query()]

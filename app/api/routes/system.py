@@ -49,6 +49,7 @@ async def get_activity(shared: Shared) -> Activity:
                 digest=pipeline.stored.digest,
                 isolated=pipeline.status.isolated,
                 replays=pipeline.counters.replays,
+                captures=pipeline.status.captures,
                 failures=pipeline.counters.failures,
                 latency=pipeline.counters.latency,
                 batches=pipeline.status.batches if pipeline.program.batch else [],

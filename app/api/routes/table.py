@@ -19,7 +19,7 @@ from gpu.errors import Code, Failure
 from gpu.pipeline.types import brief
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard"
-_TOPICS = (replays, pipelines, versions, state, blobs, failures, system, inference)
+_TOPICS = (pipelines, replays, versions, state, blobs, failures, system, inference)
 
 
 def add_routes(app: FastAPI) -> None:
