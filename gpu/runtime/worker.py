@@ -90,9 +90,8 @@ class _Replayer:
                     return
                 unread += received
                 whole = len(unread) - len(unread) % START.size
-                for record in START.iter_unpack(unread[:whole]):
-                    lane, launches = record[:2]
-                    move = StateMove._make(record[2:]) if record[4] else STATELESS
+                for lane, launches, slot, commit, stamp, after in START.iter_unpack(unread[:whole]):
+                    move = StateMove(slot, commit, stamp, after) if stamp else STATELESS
                     if quiescer.wanted:
                         self._held.append((perf_counter_ns(), lane, launches, move))
                     else:
@@ -117,6 +116,8 @@ class _Replayer:
         """Offers a quiet moment, and starts what need not wait for one. Says if there was any."""
         if not self._running:
             self._quiescer.offer()
+        if not self._held:
+            return False
         now, held, self._held = perf_counter_ns(), self._held, []
         busy_for = max(
             (
@@ -144,10 +145,8 @@ class _Replayer:
                 self._running[number] = lane
             else:
                 self._builder.send(lane.run(number, launches, move))
-        except Failure as failure:
-            self._fail(number, failure)
-        except (OSError, MemoryError) as error:
-            self._fail(number, out_of_resources(error))
+        except (Failure, OSError, MemoryError) as error:
+            self._fail(number, error)
 
     def _poll(self) -> bytes:
         """The records of the replays that have finished."""
@@ -159,15 +158,16 @@ class _Replayer:
                 took = perf_counter_ns() - lane.started
                 finished += FINISHED.pack(number, took)
                 lane.launch_ns = took // lane.launches
-            except Failure as failure:
+            except (Failure, OSError, MemoryError) as error:
                 self._records.sendall(finished)
                 finished = b""
-                self._fail(number, failure)
+                self._fail(number, error)
             del self._running[number]
         return finished
 
-    def _fail(self, number: int, failure: Failure) -> None:
+    def _fail(self, number: int, cause: Exception) -> None:
         """The server takes the lane back, so nothing may be left running on it."""
+        failure = cause if isinstance(cause, Failure) else out_of_resources(cause)
         if not poisons_context(failure):
             lane = self._lanes[number]
             try:
