@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -61,7 +60,7 @@ class PipelinePage(BaseModel):
 
 class Version(BaseModel):
     digest: str
-    time: datetime | None
+    time: Annotated[str | None, Field(json_schema_extra={"format": "date-time"})]
     current: bool
 
 

@@ -25,6 +25,7 @@ from app.store.tables import versions as earlier
 from app.store.watch import OnChange, Stamp, Watcher
 from gpu.errors import Code, Failure
 from gpu.pipeline.schema import DIGEST
+from gpu.process.json_text import dump_json, parse_json
 
 _PAGE_BYTES = 16 << 20
 
@@ -242,8 +243,8 @@ def _record_uses(connection: Connection, name: str, digests: Sequence[str]) -> N
 
 
 def _encode(pipeline: StoredPipeline) -> Mapping[str, object]:
-    # Not a JSON column: the order of keys matters, and so do NaN and integers of any size.
-    document = json.dumps(pipeline.document, separators=(",", ":"))
+    # Not a JSON column: the order of keys matters, and so do integers of any size.
+    document = dump_json(pipeline.document)
     return {
         "name": pipeline.name,
         "digest": pipeline.digest,
@@ -255,7 +256,7 @@ def _encode(pipeline: StoredPipeline) -> Mapping[str, object]:
 
 
 def _decode(row: Row[Any]) -> StoredPipeline:
-    return StoredPipeline(row.name, row.digest, json.loads(row.document), (*json.loads(row.dims),))
+    return StoredPipeline(row.name, row.digest, parse_json(row.document), (*json.loads(row.dims),))
 
 
 def _lock(folder: Path) -> IO[bytes]:

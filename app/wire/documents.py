@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from app.wire.pipeline_file import parse_json
 from gpu.errors import Code, Failure
 from gpu.pipeline.problems import child, did_you_mean
 from gpu.pipeline.types import brief
+from gpu.process.json_text import parse_json
 
 Bytes: TypeAlias = bytes | memoryview
 Shaped = TypeVar("Shaped")

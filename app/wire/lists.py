@@ -16,8 +16,8 @@ import orjson
 import simdjson
 
 from app.wire.documents import Bytes, Shaped, decode, read_document
-from app.wire.pipeline_file import parse_json
 from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_integer, to_array
+from gpu.process.json_text import parse_json
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
 

@@ -1,6 +1,7 @@
 """The codecs alone, against the standard library, the safetensors package and the exact path."""
 
 import json
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from app.wire.dot import to_dot
 from app.wire.safetensors import read_tensors, write_tensors
 from gpu.errors import Code, Failure
 from gpu.pipeline.types import DTYPES, to_array
+from gpu.process import json_text
 from tests.http.kit import chunks
 
 pytestmark = pytest.mark.host
@@ -179,3 +181,16 @@ def test_names_stay_text_in_dot():
         "  0 -> 1 [style=dashed];",
         "}",
     ]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(JSON_VALUES, st.booleans())
+def test_json_written_in_slices_is_the_standard_librarys(value, sort_keys):
+    with patch.object(json_text, "_SLICE", 3):
+        text = json_text.dump_json(value, sort_keys=sort_keys)
+    assert text == json.dumps(value, sort_keys=sort_keys, separators=(",", ":"))

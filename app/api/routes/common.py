@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette.responses import Response
 
 from app.api.context import Context
 from app.api.exchange import AsgiExchange
@@ -15,6 +17,7 @@ from app.wire.documents import JSON
 from app.wire.replay import unknown_name
 from gpu.errors import Code, Failure
 from gpu.pipeline.schema import PIPELINE_NAME
+from gpu.process.json_text import dump_json
 
 SCHEMAS = "#/components/schemas/"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -59,6 +62,16 @@ async def refuse_extras(request: Request) -> None:
         for name, _ in pairs:
             if name not in known:
                 raise unknown_name("query parameter", name, known)
+
+
+async def rendered(model: BaseModel, status: int = 200, **headers: str) -> Response:
+    """For a model that holds documents, which may be too large to write on the event loop."""
+
+    def plain(value: object) -> object:
+        return dict(value) if isinstance(value, BaseModel) else value
+
+    text = await asyncio.to_thread(dump_json, model, plain, ensure_ascii=False)
+    return Response(text.encode(errors="replace"), status, headers, JSON)
 
 
 def location(request: Request, path: str) -> str:

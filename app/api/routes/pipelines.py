@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from app.api import schemas
 from app.api.context import Context
 from app.api.json_process import LARGE_JSON
-from app.api.routes.common import Cursor, Name, PageSize, Shared, content, location, takes
+from app.api.routes.common import Cursor, Name, PageSize, Shared, content, location, rendered, takes
 from app.engine.pipeline import Pipeline
 from app.store.core import Change, StoredPipeline
 from app.wire.documents import read_document
@@ -26,6 +26,7 @@ router = APIRouter(prefix="/v1", tags=["pipelines"])
 
 _DOT = "text/vnd.graphviz"
 _SUBMITS: dict[str, Any] = {
+    "response_model": schemas.Pipeline,
     "responses": {201: {"model": schemas.Pipeline}},
     "openapi_extra": takes(content("PipelineDocument")),
 }
@@ -48,39 +49,36 @@ ResetState = Annotated[bool, Query(description="Resets every session.")]
 
 
 @router.post("/pipelines", **_SUBMITS)
-async def submit_pipeline(shared: Shared, request: Request, response: Response) -> schemas.Pipeline:
+async def submit_pipeline(shared: Shared, request: Request) -> Response:
     """Validates, compiles and captures. 200 if the name already has this document."""
-    return await submit(shared, request, response, await _document(request), None, Change())
+    return await submit(shared, request, await _document(request), None, Change())
 
 
 @router.put("/pipelines/{name}", **_SUBMITS)
 async def put_pipeline(
     shared: Shared,
     request: Request,
-    response: Response,
     name: Name,
     if_match: IfMatch = None,
     reset_state: ResetState = False,
-) -> schemas.Pipeline:
+) -> Response:
     """Creates or replaces. If the new pipeline fails, the old one keeps serving."""
     check_name(name)
     change = Change(replace=True, if_match=digests_in(if_match), reset_state=reset_state)
-    return await submit(shared, request, response, await _document(request), name, change)
+    return await submit(shared, request, await _document(request), name, change)
 
 
-@router.get("/pipelines")
-async def list_pipelines(
-    shared: Shared, limit: PageSize = 100, cursor: Cursor = None
-) -> schemas.PipelinePage:
+@router.get("/pipelines", response_model=schemas.PipelinePage)
+async def list_pipelines(shared: Shared, limit: PageSize = 100, cursor: Cursor = None) -> Response:
     page, following = await shared.service.store.page(limit, cursor)
-    return schemas.PipelinePage(pipelines=[describe(shared, each) for each in page], next=following)
+    pipelines = [describe(shared, each) for each in page]
+    return await rendered(schemas.PipelinePage(pipelines=pipelines, next=following))
 
 
-@router.get("/pipelines/{name}")
-async def get_pipeline(shared: Shared, response: Response, name: Name) -> schemas.Pipeline:
+@router.get("/pipelines/{name}", response_model=schemas.Pipeline)
+async def get_pipeline(shared: Shared, name: Name) -> Response:
     stored = await shared.registry.stored(name)
-    response.headers["etag"] = f'"{stored.digest}"'
-    return describe(shared, stored)
+    return await rendered(describe(shared, stored), etag=f'"{stored.digest}"')
 
 
 @router.delete("/pipelines/{name}", status_code=204, response_class=Response)
@@ -127,16 +125,17 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
 async def submit(
     shared: Context,
     request: Request,
-    response: Response,
     document: dict[str, Any],
     name: str | None,
     change: Change,
-) -> schemas.Pipeline:
+) -> Response:
     pipeline, created = await shared.registry.submit(document, name, change)
-    response.status_code = 201 if created else 200
-    response.headers["location"] = location(request, f"/v1/pipelines/{pipeline.name}")
-    response.headers["etag"] = f'"{pipeline.stored.digest}"'
-    return describe(shared, pipeline.stored)
+    return await rendered(
+        describe(shared, pipeline.stored),
+        201 if created else 200,
+        location=location(request, f"/v1/pipelines/{pipeline.name}"),
+        etag=f'"{pipeline.stored.digest}"',
+    )
 
 
 async def draw(

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from app.api import schemas
 from app.api.context import Context
-from app.api.routes.common import Exchange, Name, Shared, content, takes
+from app.api.routes.common import Exchange, Name, Shared, content, rendered, takes
 from app.api.routes.pipelines import (
     GIVES_GRAPH,
     GraphFormat,
@@ -39,12 +39,13 @@ async def list_versions(shared: Shared, name: Name) -> schemas.Versions:
     return schemas.Versions(versions=await _versions(shared, name))
 
 
-@router.get("/versions/{digest}")
-async def get_version(shared: Shared, name: Name, digest: str) -> schemas.VersionWithDocument:
+@router.get("/versions/{digest}", response_model=schemas.VersionWithDocument)
+async def get_version(shared: Shared, name: Name, digest: str) -> Response:
     stored = await shared.registry.stored_version(name, digest)
     gone = schemas.Version(digest=digest, time=None, current=False)  # It may be, by now.
     version = next((each for each in await _versions(shared, name) if each.digest == digest), gone)
-    return schemas.VersionWithDocument(**dict(version), document=stored.document, dims=stored.dims)
+    whole = schemas.VersionWithDocument(**dict(version), document=stored.document, dims=stored.dims)
+    return await rendered(whole)
 
 
 @router.get("/versions/{digest}/graph", **GIVES_GRAPH)
@@ -56,28 +57,29 @@ async def get_version_graph(
         return await draw(shared, request, pipeline, format)
 
 
-@router.post("/rollback", openapi_extra=takes(content("Rollback")))
+@router.post("/rollback", response_model=schemas.Pipeline, openapi_extra=takes(content("Rollback")))
 async def roll_back(
     shared: Shared,
     exchange: Exchange,
     request: Request,
-    response: Response,
     name: Name,
     if_match: IfMatch = None,
     reset_state: ResetState = False,
-) -> schemas.Pipeline:
+) -> Response:
     """Serves an earlier version again, as a PUT of its document would."""
     stored = await shared.registry.stored_version(name, decode(_ROLLBACK, exchange.body).digest)
     change = Change(replace=True, if_match=digests_in(if_match), reset_state=reset_state)
-    return await submit(shared, request, response, stored.document, name, change)
+    return await submit(shared, request, stored.document, name, change)
 
 
 async def _versions(shared: Context, name: str) -> list[schemas.Version]:
     if not (versions := await shared.service.store.versions(name)):
         await shared.registry.stored(name)
     return [
-        schemas.Version(
-            digest=digest, time=datetime.fromtimestamp(time, UTC) if time else None, current=current
-        )
+        schemas.Version(digest=digest, time=_rfc3339(time) if time else None, current=current)
         for digest, time, current in versions
     ]
+
+
+def _rfc3339(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
