@@ -100,9 +100,13 @@ class Connection:
     async def send(self, request: Request) -> bytearray:
         """Sends a request, and returns its reply's body."""
         pool = self.io.acquire()
+        if pool.turns:
+            await pool.turns.acquire()
         try:
             return await self._finish(pool, request, self._start(pool, request))
         finally:
+            if pool.turns:
+                pool.turns.release()
             self.io.release(pool)
 
     async def send_all(

@@ -211,7 +211,7 @@ class AsyncPipeline:
             try:
                 require(isinstance(inputs, Mapping), "requests", "dicts of inputs by name")
                 # A copy, since the caller may fill the same array for the next request.
-                body = b"".join(tensors.encode(inputs, self._input_types))
+                body = _body([b"".join(tensors.encode(inputs, self._input_types))])
             except InvalidParameter as error:
                 yield error
             else:

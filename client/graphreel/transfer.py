@@ -47,7 +47,6 @@ def curl_options(
         pycurl.NOSIGNAL: True,
         pycurl.CONNECTTIMEOUT: _CONNECT_TIMEOUT,
         pycurl.BUFFERSIZE: _BUFFER,
-        pycurl.UPLOAD_BUFFERSIZE: _BUFFER,
         # Unless both are set, libcurl reads the proxy variables.
         pycurl.PROXY: proxy or "",
         pycurl.NOPROXY: "",
@@ -112,6 +111,7 @@ class Transfer:
             self._head = None
             self._pieces = iter(body.pieces())
             setopt(pycurl.UPLOAD, True)
+            setopt(pycurl.UPLOAD_BUFFERSIZE, _BUFFER)  # The handle keeps it, so not sooner.
             setopt(pycurl.INFILESIZE_LARGE, body.size)
         else:
             self._head = head

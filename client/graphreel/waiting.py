@@ -27,6 +27,9 @@ _LONGEST_NAP = 0.001
 class Pool(Protocol):
     """Connections, and the transfers that run on them side by side."""
 
+    turns: asyncio.Semaphore | None
+    """Keeps a crowd of tasks from each holding a handle while it waits for a connection."""
+
     def start(self, transfer: Transfer) -> None: ...
 
     async def wait(self, transfer: Transfer, seconds: float) -> None:
@@ -81,6 +84,7 @@ class LoopIO:
 class _LoopPool:
     def __init__(self, max_connections: int) -> None:
         self.loop = asyncio.get_running_loop()
+        self.turns: asyncio.Semaphore | None = asyncio.Semaphore(max_connections)
         self.multi = pycurl.AsyncCurlMulti()
         _limit(self.multi, max_connections)
 
@@ -141,6 +145,8 @@ class BlockingIO:
 class _BlockingPool:
     """Waits in Python, where Ctrl-C is heard at once."""
 
+    turns: asyncio.Semaphore | None = None
+
     def __init__(self, max_connections: int) -> None:
         self.process = os.getpid()
         self.multi = pycurl.CurlMulti()
@@ -166,7 +172,8 @@ class _BlockingPool:
 
     def abandon(self, transfer: Transfer) -> None:
         self._running.pop(transfer.curl, None)
-        self.multi.remove_handle(transfer.curl)
+        if transfer.curl.multi() is not None:
+            self.multi.remove_handle(transfer.curl)
 
     def _advance(self) -> None:
         if self.multi.perform()[1] < len(self._running):

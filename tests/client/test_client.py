@@ -128,6 +128,46 @@ def test_a_name_is_replaced_only_on_request(client):
         first(x=[1])
 
 
+def test_versions_are_listed_read_and_rolled_back(client):
+    first = client.submit(AXPY, name="client-versions")
+    other = AXPY | {"inputs": {"x": "float32[n]", "a": {"type": "float32", "default": 5}}}
+    second = client.submit(other, name=first.name, replace=True, if_match=first.digest)
+    assert first(x=[1]).digest == second.digest
+    listed = [(version["digest"], version["current"]) for version in first.versions()]
+    assert listed == [(second.digest, True), (first.digest, False)]
+    assert second.version(first.digest)["document"] == first.document
+
+    for change in (
+        partial(client.submit, AXPY, name=first.name, replace=True),
+        partial(second.rollback, first.digest),
+        second.delete,
+    ):
+        with pytest.raises(graphreel.PreconditionFailed):
+            change(if_match=first.digest)
+    again = second.rollback(first.digest, if_match=second.digest)
+    assert (again.digest, again(x=[1])["y"][0]) == (first.digest, 3)
+
+
+def test_live_state_is_dropped_only_on_request(client):
+    stateless = client.submit(AXPY, name="client-dropped")
+    counter = client.submit(COUNTER, name=stateless.name, replace=True)
+    for change in (
+        partial(client.submit, AXPY, name=counter.name, replace=True),
+        partial(counter.rollback, stateless.digest),
+    ):
+        assert counter.rollback(counter.digest)()["y"][0] == 1
+        with pytest.raises(graphreel.Conflict):
+            change()
+        assert change(reset_state=True).digest == stateless.digest
+
+
+def test_a_profile_times_each_step_and_changes_no_state(client):
+    counter = client.submit(COUNTER, name="client-profiled")
+    [step] = [entry for entry in counter.profile({"by": 5}) if entry["kernel"]]
+    assert (step["step"], step["kernel"], step["us"] >= 0) == ("/steps/0", "add", True)
+    assert counter()["y"][0] == 1
+
+
 def test_sessions_keep_their_own_state(client):
     counter = client.submit(COUNTER, name="client-sessions")
     one, other = counter.session("one"), counter.session("other")
@@ -138,6 +178,10 @@ def test_sessions_keep_their_own_state(client):
     with pytest.raises(graphreel.Conflict):
         one.replay(if_version=state.version)
     assert one.replay(if_version=version)["y"][0] == 42
+    listed = {session["name"]: session["state_version"] for session in counter.sessions()}
+    assert listed == {"one": version + 1, "other": 1}
+    with pytest.raises(graphreel.Conflict, match="'one' is not lost"):
+        one.restore()
     one.reset()
     assert [one()["y"][0], other()["y"][0]] == [1, 2]
 
@@ -208,6 +252,7 @@ def test_failures_are_listed_and_watched(server, client, wire):
     ]
     listed = client.failures(pipeline=name, since=start)
     assert [failure.problem for failure in listed] == [failure.problem for failure in seen[::-1]]
+    assert [failure.field for failure in client.failures(search=seen[0].failure_id)] == ["p"]
 
 
 def test_map_keeps_order_and_reads_its_requests_as_it_needs_them(axpy):
