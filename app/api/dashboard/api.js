@@ -4,28 +4,28 @@ const TOKEN = "graphreel-token";
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
-export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 export const pipelinePath = (name) => `v1/pipelines/${encodeURIComponent(name)}`;
 
 /** Throws an error with the reply's `status`, if it got one. */
-async function request(path, extra = {}, signal = AbortSignal.timeout(60_000)) {
-  const headers = { ...extra };
-  if (hasToken()) headers.Authorization = `Bearer ${sessionStorage.getItem(TOKEN)}`;
-  const response = await fetch(path, { headers, signal, cache: "no-store" });
+export async function request(path, { timeout = 60_000, ...options } = {}) {
+  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  const signal = AbortSignal.timeout(timeout);
+  const response = await fetch(path, { headers, signal, cache: "no-store", ...options });
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ detail: response.statusText }));
   throw Object.assign(new Error(problem.detail), { status: response.status });
 }
 
-export async function get(path, query = {}) {
-  return (await request(`${path}?${new URLSearchParams(query)}`)).json();
-}
+export const toQuery = (values) =>
+  new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
 
-export const isReady = async () => (await fetch("readyz", { cache: "no-store" })).ok;
+export async function get(path, query = {}, options = {}) {
+  return (await request(`${path}?${toQuery(query)}`, options)).json();
+}
 
 export async function storedNames() {
   const names = [];
-  for (let query = {}; query; ) {
+  for (let query = {}; query;) {
     const page = await get("v1/pipelines", query);
     names.push(...page.pipelines.map(({ name }) => name));
     query = page.next && { cursor: page.next };
@@ -33,22 +33,23 @@ export async function storedNames() {
   return names;
 }
 
-/** Follows server-sent events for ever. EventSource would do, but it cannot send a token. */
-export async function follow(path, onOpen, onData) {
-  for (; ; await sleep(1000)) {
-    const stop = new AbortController();
-    try {
-      const response = await request(path, {}, stop.signal);
-      await onOpen();
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      let unfinished = "";
-      for (let read; !(read = await reader.read()).done; ) {
-        const lines = (unfinished + read.value).split("\n");
-        unfinished = lines.pop();
-        for (const line of lines) if (line.startsWith("data:")) onData(JSON.parse(line.slice(5)));
-      }
-    } catch {
-      stop.abort(); // The health pill says what is wrong.
-    }
-  }
+/** Times the nodes of a graph, in a replay of its shape with zeros as inputs. */
+export async function profile(name, { inputs, values }, declared) {
+  const zeros = ([size, ...rest]) => (size == null ? 0 : Array(size).fill(zeros(rest)));
+  const given = Object.entries(declared ?? {})
+    .filter(([input, declaration]) => !(input in inputs && declaration.default != null))
+    .map(([input]) => [input, input in inputs ? zeros(inputs[input]) : values[input]]);
+  const body = JSON.stringify({ mode: "profile", outputs: [], inputs: Object.fromEntries(given) });
+  const response = await request(`${pipelinePath(name)}/replay`, { method: "POST", body });
+  return (await response.json()).profile;
+}
+
+/** Makes `load` drop its answer, and give null, if it has been called again meanwhile. */
+export function latest(load) {
+  let calls = 0;
+  return async (...args) => {
+    const call = ++calls;
+    const answer = await load(...args);
+    return call === calls ? answer : null;
+  };
 }

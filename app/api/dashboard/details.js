@@ -1,8 +1,7 @@
-// The cards for one device, one failure and one pipeline.
+// The cards for one device and one failure.
 
-import { get, pipelinePath } from "./api.js";
-import { facts, folded, html, inBytes, inCounts, show } from "./dom.js";
-import { drawGraph } from "./graph.js";
+import { facts, folded, html, inBytes, inClock, inCounts } from "./dom.js";
+import { link, toPipeline } from "./route.js";
 
 const CONTEXT_LINES = 2;
 
@@ -34,8 +33,8 @@ export function deviceCard({ index, kind, name, pci, memory, worker, pinned, gra
 
 const heading = (...children) => html("div", { class: "heading" }, ...children);
 
-/** `pipeline` is the description of the failure's pipeline, if the server has one. */
-export function failureCard(failure, pipeline) {
+/** `document` is that of the version that failed, if the server has it. */
+export function failureCard(failure, document) {
   const size = (bytes) => (bytes == null ? null : inBytes(bytes));
   const problem = ({ pointer, detail }) => html("p", {}, html("code", {}, pointer), ` ${detail}`);
   return [
@@ -51,10 +50,13 @@ export function failureCard(failure, pipeline) {
       failure.diagnostics?.map(({ file, line, message, text }) =>
         listing(file, line, message, text == null ? [] : [text], line),
       ),
-      faultListing(failure, pipeline?.document),
+      faultListing(failure, document),
       facts({
+        Time: inClock(failure.time),
+        Pipeline: failure.pipeline && link(toPipeline(failure.pipeline), failure.pipeline),
         Stage: failure.stage,
         Step: failure.step,
+        Round: failure.round?.join(", "),
         Kernel: failure.kernel,
         Field: failure.field,
         Block: failure.block?.join(", "),
@@ -62,6 +64,7 @@ export function failureCard(failure, pipeline) {
         Requested: size(failure.requested),
         Available: size(failure.available),
         Driver: failure.cuda?.name,
+        Id: failure.failure_id,
       }),
       html("p", { class: "hint" }, withCode(failure.hint)),
       failure.log && folded("Compiler log", failure.log),
@@ -74,8 +77,12 @@ const withCode = (text) =>
   text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
 function faultListing({ file, line }, document) {
-  const source = file === "source.cu" ? document?.source : document?.headers?.[file];
-  if (!line || !source) return null;
+  const modules = Object.entries({ ...document?.modules, source: document ?? {} });
+  const sources = modules.map(([name, code]) =>
+    file === `${name}.cu` ? code.source : code.headers?.[file],
+  );
+  const [source, other] = new Set(sources.filter(Boolean));
+  if (!line || !source || other) return null;
   const first = Math.max(1, line - CONTEXT_LINES);
   const lines = [source].flat().join("\n").split(/\r?\n/);
   return listing(file, line, "", lines.slice(first - 1, line + CONTEXT_LINES), first);
@@ -92,72 +99,4 @@ function listing(file, line, message, lines, firstNumber) {
   const place = html("span", { class: "quiet" }, `${[file, line].filter(Boolean).join(":")} `);
   const caption = html("figcaption", {}, place, html("span", { class: "bad" }, message));
   return html("figure", { class: "listing" }, caption, lines.map(row));
-}
-
-export function pipelineCard({ name, document, dims, stats }, failingStep) {
-  const canvas = html("div", { class: "canvas" });
-  const size = html("span", { class: "quiet" });
-  const say = (text) => show(canvas, html("p", { class: "empty" }, text));
-
-  async function draw(values) {
-    try {
-      const graph = await get(`${pipelinePath(name)}/graph`, values);
-      show(canvas, drawGraph(graph, failingStep));
-      show(size, `${inCounts(graph.nodes.length)} nodes, ${inCounts(graph.edges.length)} edges`);
-      reveal(canvas, canvas.querySelector(".failing") ?? canvas.querySelector(".node"));
-    } catch (error) {
-      say(error.message);
-    }
-  }
-
-  // Asking for the graph of no known shape would put a failure of our own in the log.
-  if (stats.captures) draw({});
-  else say("Not captured yet. Replay it, or press Draw.");
-
-  return [
-    heading(html("h2", {}, name), size, dimsForm(dims, draw)),
-    html(
-      "div",
-      { class: "body" },
-      facts({
-        Inputs: declarations(document.inputs),
-        Outputs: declarations(document.outputs),
-        State: declarations(document.state),
-      }),
-      folded("Document", JSON.stringify(document, null, 2)),
-    ),
-    canvas,
-  ];
-}
-
-function dimsForm(dims, draw) {
-  const placeholder = dims.map((dim) => `${dim}=64`).join(" ");
-  const input = html("input", {
-    placeholder,
-    "aria-label": "Dims and scalars to draw the graph for",
-    size: Math.min(Math.max(placeholder.length, 10), 30),
-  });
-  function onsubmit(event) {
-    event.preventDefault();
-    const pairs = (input.value || placeholder).matchAll(/(\w+)\s*=\s*([^\s,&]+)/g);
-    draw([...pairs].map(([, name, value]) => [name, value]));
-  }
-  return html("form", { class: "field", onsubmit }, input, html("button", {}, "Draw"));
-}
-
-function declarations(section) {
-  const typeOf = (declared) => declared.type ?? (declared.blob ? "blob" : declared);
-  const entries = Object.entries(section ?? {});
-  const items = entries.map(([name, declared]) => html("code", {}, `${name}: ${typeOf(declared)}`));
-  return items.length ? items : null;
-}
-
-/** Scrolls the canvas alone, where scrollIntoView would move the page too. */
-function reveal(canvas, node) {
-  if (!node) return;
-  const [frame, box] = [canvas.getBoundingClientRect(), node.getBoundingClientRect()];
-  canvas.scrollBy(
-    box.x + box.width / 2 - frame.x - frame.width / 2,
-    box.y - frame.y - frame.height / 2,
-  );
 }

@@ -19,18 +19,24 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const byId = (id) => document.getElementById(id);
 
-export const show = (parent, ...children) => parent.replaceChildren(...present(children));
+/** Leaves content that has not changed alone, so that its text stays selected. */
+export function show(parent, ...children) {
+  const fresh = fill(parent.cloneNode(), {}, children);
+  if (!fresh.isEqualNode(parent)) parent.replaceChildren(...fresh.childNodes);
+}
 
-/** Leaves an element that is already in its place alone, so that it keeps the focus. */
+/** Puts these elements in order. The one with the focus is never moved, since it would lose it. */
 export function arrange(parent, elements) {
   const wanted = new Set(elements);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
   let next = parent.firstElementChild;
   for (const element of elements) {
-    if (element === next) next = next.nextElementSibling;
+    if (element === next || hasFocus(element)) next = element.nextElementSibling;
     else parent.insertBefore(element, next);
   }
 }
+
+export const hasFocus = (element) => element.contains(document.activeElement);
 
 /** Labelled values, without those that are absent. */
 export function facts(values) {
@@ -41,6 +47,12 @@ export function facts(values) {
 
 export const folded = (title, text) =>
   html("details", {}, html("summary", {}, title), html("pre", {}, text));
+
+export function inClock(text) {
+  const time = new Date(text);
+  const isToday = time.toDateString() === new Date().toDateString();
+  return isToday ? time.toLocaleTimeString() : time.toLocaleString();
+}
 
 export const inCounts = (count) => count?.toLocaleString("en");
 

@@ -1,94 +1,135 @@
-// The live list of failures, and its counts by code.
+// The list of failures: its filters, its pages and its counts.
 
-import { follow, get } from "./api.js";
-import { arrange, byId, html, inCounts, show } from "./dom.js";
+import { get, latest } from "./api.js";
+import { arrange, byId, hasFocus, html, inClock, inCounts, show } from "./dom.js";
+import { go, link, route } from "./route.js";
 
-const MOST_ROWS = 100;
+const PAGE = 50;
+const LONGEST_UNREAD = 30_000; // Another replica's failure may be stored behind the newest.
 
 export class FailureList {
-  #rows = new Map(); // By id; ids sort by time.
-  #arrived = []; // A storm of failures is drawn in batches.
-  #code = null;
-  #countsAreStale = true;
-  #onPick;
-  #selected;
+  /** The failures of each pipeline, whatever the filters are. */
+  byPipeline = new Map();
+  #rows = new Map();
+  #pills = new Map();
+  #cursors = new Map(); // Each page's, by that of the page after it.
+  #next = null;
+  #seen;
 
-  constructor(onPick) {
-    this.#onPick = onPick;
-  }
-
-  /** The list is read after the stream opens, so that no failure falls between the two. */
-  start() {
-    follow(
-      "v1/failures/stream",
-      () => this.#load(),
-      (failure) => this.#receive([failure]),
-    );
-  }
-
-  select(id) {
-    this.#selected = id;
-    this.#draw();
-  }
-
-  async updateCounts() {
-    if (!this.#countsAreStale) return;
-    this.#countsAreStale = false;
-    const { by_code } = await get("v1/failures/summary");
-    const pill = ([code, count]) =>
-      html(
-        "button",
-        { class: "pill", "aria-pressed": code === this.#code, onclick: () => this.#toggle(code) },
-        `${code} ${inCounts(count)}`,
+  constructor() {
+    let typing;
+    byId("search").oninput = ({ target }) => {
+      clearTimeout(typing);
+      typing = setTimeout(
+        () => go({ q: target.value.trim(), before: null }, { replace: true }),
+        200,
       );
-    show(byId("failure-counts"), Object.entries(by_code).map(pill));
+    };
+    byId("newer").onclick = () => route().before && this.#turnTo(this.#cursors.get(route().before));
+    byId("older").onclick = () => {
+      if (!this.#next) return;
+      this.#cursors.set(this.#next, route().before);
+      this.#turnTo(this.#next);
+    };
   }
 
-  async #toggle(code) {
-    this.#code = code === this.#code ? null : code;
-    this.#rows.clear();
-    await this.#load();
-    await this.updateCounts();
+  /** Reads the list again if the filters have changed, or a failure has come. */
+  async update() {
+    const { pipeline, code, q, before, failure } = route();
+    if (!hasFocus(byId("search"))) byId("search").value = q ?? "";
+    for (const [id, row] of this.#rows) row.classList.toggle("selected", id === failure);
+    const { failures, partial } = await get("v1/failures", { limit: 1 });
+    const period = Math.floor(performance.now() / LONGEST_UNREAD);
+    const seen = JSON.stringify([
+      pipeline,
+      code,
+      q,
+      before,
+      failures[0]?.failure_id,
+      partial,
+      period,
+    ]);
+    if (seen === this.#seen) return;
+    const answers = await this.#read().catch((error) => {
+      if (error.status !== 422) throw error;
+      go({ code: null, q: null, before: null }, { replace: true }); // The URL was mistyped.
+    });
+    if (!answers) return;
+    this.#seen = seen;
+    this.#draw(...answers);
   }
 
-  async #load() {
-    const query = { limit: MOST_ROWS, ...(this.#code && { code: this.#code }) };
-    this.#receive((await get("v1/failures", query)).failures);
+  #read = latest(() => {
+    const { pipeline, code, q, before } = route();
+    const all = get("v1/failures/summary");
+    return Promise.all([
+      get("v1/failures", { pipeline, code, q, cursor: before, limit: PAGE }),
+      pipeline || q ? get("v1/failures/summary", { pipeline, q }) : all,
+      all,
+    ]);
+  });
+
+  #turnTo(before) {
+    go({ before });
+    byId("failures").parentElement.scrollTop = 0;
   }
 
-  #receive(failures) {
-    this.#countsAreStale = true;
-    if (!this.#arrived.length) setTimeout(() => this.#draw(), 100);
-    this.#arrived.push(...failures);
-  }
-
-  #draw() {
-    const wanted = this.#arrived.splice(0).filter(({ code }) => code === (this.#code ?? code));
-    for (const failure of wanted.slice(-2 * MOST_ROWS)) {
-      if (!this.#rows.has(failure.failure_id)) this.#rows.set(failure.failure_id, this.#row(failure));
-    }
-    const newest = [...this.#rows].sort(([a], [b]) => (a < b ? 1 : -1)).slice(0, MOST_ROWS);
-    this.#rows = new Map(newest);
-    for (const [id, row] of newest) row.firstChild.classList.toggle("selected", id === this.#selected);
+  #draw(page, matching, all) {
+    const { pipeline, code, before, failure } = route();
+    this.byPipeline = new Map(Object.entries(all.by_pipeline));
+    this.#next = page.next;
+    const rows = page.failures.map((each) => [
+      each.failure_id,
+      this.#rows.get(each.failure_id) ?? row(each),
+    ]);
+    // New failures do not push out the row that has the focus.
+    const held = [...this.#rows].filter(([id, row]) => hasFocus(row) && id < page.next);
+    this.#rows = new Map([...rows, ...held]);
+    for (const [id, row] of this.#rows) row.classList.toggle("selected", id === failure);
     arrange(byId("failures"), [...this.#rows.values()]);
-    byId("no-failures").hidden = newest.length > 0;
+
+    const counts = { ...(code && { [code]: 0 }), ...matching.by_code };
+    const pills = Object.keys(counts)
+      .sort()
+      .map((each) => this.#pill("code", each, inCounts(counts[each])));
+    arrange(
+      byId("failure-filters"),
+      pipeline ? [this.#pill("pipeline", pipeline, "×"), ...pills] : pills,
+    );
+
+    const count = code ? counts[code] : matching.total;
+    show(byId("failure-count"), count < all.total && `${inCounts(count)} of `, inCounts(all.total));
+    show(
+      byId("no-failures"),
+      all.total ? "None matches." : "None so far. They appear here as they happen.",
+    );
+    byId("no-failures").hidden = rows.length > 0;
+    byId("partial").hidden = !(page.partial || matching.partial || all.partial);
+    byId("pages").hidden = !before && !page.next;
+    // Not `disabled`, which would take the focus away.
+    byId("newer").ariaDisabled = !before;
+    byId("older").ariaDisabled = !page.next;
   }
 
-  #row(failure) {
-    const time = new Date(failure.time);
-    const isToday = time.toDateString() === new Date().toDateString();
-    const button = html(
-      "button",
-      { onclick: () => this.#onPick(failure) },
-      html("strong", { class: "bad" }, failure.code),
-      html("span", {}, [failure.pipeline, failure.step].filter(Boolean).join(" › ")),
-      html(
-        "time",
-        { class: "quiet", datetime: failure.time },
-        isToday ? time.toLocaleTimeString() : time.toLocaleString(),
-      ),
-      html("span", { class: "detail quiet" }, failure.detail),
-    );
-    return html("li", {}, button);
+  /** A button that turns one filter on and off. */
+  #pill(member, value, suffix) {
+    const key = `${member} ${value}`;
+    const onclick = () => go({ [member]: route()[member] === value ? null : value, before: null });
+    if (!this.#pills.has(key)) this.#pills.set(key, html("button", { class: "pill", onclick }));
+    const pill = this.#pills.get(key);
+    pill.ariaPressed = route()[member] === value;
+    show(pill, `${value} ${suffix}`);
+    return pill;
   }
+}
+
+function row({ failure_id, code, pipeline, step, time, detail }) {
+  const anchor = link(
+    { failure: failure_id, version: null },
+    html("strong", { class: "bad" }, code),
+    html("span", {}, [pipeline, step].filter(Boolean).join(" › ")),
+    html("time", { class: "quiet", datetime: time }, inClock(time)),
+    html("span", { class: "detail quiet" }, detail),
+  );
+  return html("li", {}, anchor);
 }

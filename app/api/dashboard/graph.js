@@ -1,169 +1,117 @@
-// Draws a captured graph in layers from top to bottom. A conditional node holds its body.
+// Draws a captured graph, with the step that failed marked and the slow ones shaded.
 
-import { html, inCounts, svg } from "./dom.js";
+import { inCounts, inTime, svg } from "./dom.js";
+import { fold, lineage } from "./folding.js";
+import { drawLayers, moved } from "./layout.js";
 
-const MOST_NODES = 400;
-const LONGEST_LABEL = 30;
-const NODE_HEIGHT = 38;
+const LONGEST_LINE = 40;
+const MOST_LINES = 3;
+const LINE_HEIGHT = 15;
 const CHARACTER_WIDTH = 7.3;
 const PADDING = 12;
-const GAP_X = 16;
-const GAP_Y = 24;
 const SMALLEST_SCALE = 0.7; // A graph that is wider still scrolls.
-const LONGEST_ROUTE = 24; // Edges that pass more layers than this get no lane of their own.
 
-export function drawGraph({ nodes, edges }, failingStep) {
-  const isFailing = (node) => failingStep != null && node.step === failingStep;
-  const first = Math.max(0, nodes.findIndex(isFailing) - MOST_NODES / 2);
-  const shown = nodes.length > MOST_NODES ? nodes.slice(first, first + MOST_NODES) : nodes;
-  const ids = new Set(shown.map((node) => node.id));
-  const links = edges.filter(([from, to]) => ids.has(from) && ids.has(to));
+export function drawGraph(graph, failure, profile = []) {
+  const failed = failedNodes(graph.nodes, failure);
+  const knownRound = failed.find(({ round }) => round && String(round) === String(failure.round));
+  const { root, items } = fold(graph, knownRound);
+  for (const { id } of failed) if (items.get(id).id === id) items.get(id).failing = true;
+  const slowest = charge(profile, items);
 
-  function drawInside(parent) {
-    const members = shown.filter((node) => (ids.has(node.parent) ? node.parent : null) === parent);
-    const boxes = members.map((node) =>
-      drawNode(node, isFailing(node), node.kind === "conditional" ? drawInside(node.id) : null),
+  function drawInside({ children }) {
+    children.sort((a, b) => a.last - b.last); // An upload may come amid the `repeat` that needs it.
+    for (const item of children) {
+      const isChosen = knownRound?.repeat.includes(item.title);
+      item.box = drawBox(item, item.children && drawInside(item), item.us / slowest, isChosen);
+    }
+    const links = children.flatMap((to) => [...to.after].map((from) => [from.box, to.box]));
+    return drawLayers(
+      children.map(({ box }) => box),
+      links,
     );
-    return drawLayers(boxes, links);
   }
 
-  const { element, width, height } = drawInside(null);
+  const { element, width, height } = drawInside(root);
   const viewBox = `0 0 ${width} ${height}`;
   const drawing = svg("svg", { width, viewBox, role: "img", "aria-label": "The graph" }, element);
   drawing.style.minWidth = `${width * SMALLEST_SCALE}px`;
-  const note = `Showing ${MOST_NODES} of ${inCounts(nodes.length)} nodes.`;
-  return [shown.length < nodes.length && html("p", { class: "empty" }, note), drawing];
+  return drawing;
 }
 
-function drawNode(node, failing, body) {
-  const isPointer = node.step?.startsWith("/");
-  const subject = node.kernel ?? node.tensor;
-  const name = (isPointer ? subject : node.step) ?? subject ?? node.step ?? node.kind;
-  const label = name.length > LONGEST_LABEL ? `${name.slice(0, LONGEST_LABEL - 1)}…` : name;
-  const place = isPointer && name !== node.step && node.step;
-  const kind = [node.direction ?? node.kind, place, failing && "failed"].filter(Boolean).join(" · ");
-  const text = Math.max(label.length, kind.length * 0.85) * CHARACTER_WIDTH;
-  const width = Math.max(text, body?.width ?? 0) + 2 * PADDING;
-  const height = NODE_HEIGHT + (body?.height ? body.height + 1.5 * PADDING : 0);
+const statementsOf = ({ statement }) => statement?.split(/[;\n] */);
+
+/** A step may have several nodes, or be fused into a kernel that is named after another. */
+function failedNodes(nodes, failure) {
+  const narrow = (found, name) => {
+    const matches = found.filter((node) => String(node[name]) === String(failure[name]));
+    return failure[name] != null && matches.length ? matches : found;
+  };
+  if (!failure?.step) return [];
+  const own = nodes.filter(({ step }) => step === failure.step);
+  const fused = nodes.filter((node) =>
+    statementsOf(node)?.some((each) => failure.source?.includes(each)),
+  );
+  return ["kernel", "round"].reduce(narrow, own.length ? own : fused);
+}
+
+/** Gives each item its `us`, over all rounds. Returns the most that a single node has. */
+function charge(profile, items) {
+  const identity = ({ step, kernel, tensor, direction }) =>
+    [step, kernel, tensor, direction].join();
+  const leaves = [...new Set(items.values())].filter((item) => !item.children);
+  const twins = new Map(leaves.map((item) => [identity(item), item]));
+  for (const entry of profile) {
+    const own = items.get(entry.node);
+    const charged = own?.id === entry.node ? own : (twins.get(identity(entry)) ?? own);
+    for (const item of charged ? lineage(charged) : []) item.us = (item.us ?? 0) + entry.us;
+  }
+  return leaves.reduce((most, { us }) => Math.max(most, us ?? 0), 0);
+}
+
+/** The lines that name an item, and the notes below them. */
+function describe(item, isChosenRound) {
+  if (item.kind === "branch") return [[], [item.title]];
+  if (item.kind === "repeat") {
+    return [
+      [`repeat × ${inCounts(item.rounds)}`],
+      [item.title, isChosenRound && `round ${item.shown}`],
+    ];
+  }
+  const name = item.step?.startsWith("/") ? null : item.step;
+  const label = item.control ?? name ?? item.kernel ?? item.tensor ?? item.kind;
+  const kind = item.tensor && (item.direction ?? item.kind);
+  return [
+    statementsOf(item) ?? [label],
+    [kind, (item.statement || label !== item.step) && item.step],
+  ];
+}
+
+function drawBox(item, body, heat, isChosenRound) {
+  const [all, notes] = describe(item, isChosenRound);
+  const kept = all.length > MOST_LINES ? [all[0], `… ${all.length - 2} more …`, all.at(-1)] : all;
+  const lines = kept.map((line) =>
+    line.length > LONGEST_LINE ? `${line.slice(0, LONGEST_LINE - 1)}…` : line,
+  );
+  const time = item.us != null && inTime(item.us * 1000);
+  const note = [...notes, time, item.failing && "failed"].filter(Boolean).join(" · ");
+  const characters = Math.max(note.length * 0.85, ...lines.map(({ length }) => length));
+  const width = Math.max(characters * CHARACTER_WIDTH, body?.width ?? 0) + 2 * PADDING;
+  const head = (lines.length + 1) * LINE_HEIGHT + 8;
+  const height = head + (body ? body.height + 1.5 * PADDING : 0);
+  const isTimed = time && !body;
   const element = svg(
     "g",
-    { class: `node ${node.kind} ${failing ? "failing" : ""}` },
-    svg("title", {}, [node.step, subject].filter(Boolean).join("\n")),
+    { class: `node ${item.kind} ${isTimed ? "timed" : ""} ${item.failing ? "failing" : ""}` },
+    svg(
+      "title",
+      {},
+      [item.step, item.kernel, item.tensor, item.statement].filter(Boolean).join("\n"),
+    ),
     svg("rect", { width, height, rx: 7 }),
-    svg("text", { x: width / 2, y: 16 }, label),
-    svg("text", { x: width / 2, y: 30, class: "kind" }, kind),
-    body && moved(body.element, (width - body.width) / 2, NODE_HEIGHT + PADDING / 2),
+    lines.map((line, index) => svg("text", { x: width / 2, y: 16 + index * LINE_HEIGHT }, line)),
+    svg("text", { x: width / 2, y: head - 8, class: "kind" }, note),
+    body && moved(body.element, (width - body.width) / 2, head + PADDING / 2),
   );
-  return { id: node.id, element, width, height, above: [], below: [] };
-}
-
-const moved = (element, x, y) => svg("g", { transform: `translate(${x} ${y})` }, element);
-
-function drawLayers(boxes, edges) {
-  const boxOf = new Map(boxes.map((box) => [box.id, box]));
-  const links = edges.map((ends) => ends.map((id) => boxOf.get(id))).filter(([a, b]) => a && b);
-  const layers = assignLayers(boxes, links);
-  const routes = links.map(([from, to]) => route(from, to, layers));
-  const { width, height } = place(layers);
-  const element = svg(
-    "g",
-    {},
-    routes.map(drawEdge),
-    boxes.map((box) => moved(box.element, box.x - box.width / 2, box.y)),
-  );
+  if (isTimed) element.style.setProperty("--heat", heat || 0);
   return { element, width, height };
-}
-
-/** Each box goes below all that it waits for; one that waits for nothing, just above its use. */
-function assignLayers(boxes, links) {
-  const before = new Map(boxes.map((box) => [box, []]));
-  const after = new Map(boxes.map((box) => [box, []]));
-  for (const [from, to] of links) {
-    before.get(to).push(from);
-    after.get(from).push(to);
-  }
-  const layerOf = (box) => (box.layer ??= 1 + Math.max(-1, ...before.get(box).map(layerOf)));
-  boxes.forEach(layerOf);
-  const layers = [];
-  for (const box of boxes) {
-    if (!before.get(box).length && after.get(box).length) {
-      box.layer = Math.min(...after.get(box).map(layerOf)) - 1;
-    }
-    (layers[box.layer] ??= []).push(box);
-  }
-  return layers;
-}
-
-/** The stops of an edge, with an empty box in each layer that it passes, to keep a lane free. */
-function route(from, to, layers) {
-  const stops = [from];
-  if (to.layer - from.layer <= LONGEST_ROUTE) {
-    for (let layer = from.layer + 1; layer < to.layer; layer++) {
-      stops.push({ width: 0, height: 0, above: [], below: [] });
-      layers[layer].push(stops.at(-1));
-    }
-  }
-  stops.push(to);
-  stops.slice(1).forEach((stop, index) => {
-    stop.above.push(stops[index]);
-    stops[index].below.push(stop);
-  });
-  return stops;
-}
-
-const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-
-/** Sweeps down and up, pulling each box towards its neighbours. Returns the drawing's size. */
-function place(layers) {
-  for (const side of ["above", "below", "above", "below", "above"]) {
-    for (const layer of side === "above" ? layers : [...layers].reverse()) {
-      for (const box of layer) {
-        box.wish = box[side].length ? mean(box[side].map((other) => other.x)) : (box.x ?? 0);
-      }
-      spread(layer.sort((a, b) => a.wish - b.wish));
-    }
-  }
-  const boxes = layers.flat();
-  const left = Math.min(...boxes.map((box) => box.x - box.width / 2));
-  let width = 0;
-  let y = 0;
-  for (const layer of layers) {
-    const height = Math.max(...layer.map((box) => box.height));
-    for (const box of layer) {
-      Object.assign(box, { x: box.x - left, y, floor: y + height });
-      width = Math.max(width, box.x + box.width / 2);
-    }
-    y += height + GAP_Y;
-  }
-  return { width, height: Math.max(0, y - GAP_Y) };
-}
-
-/** Puts boxes where they wish to be. Those that would overlap share the displacement. */
-function spread(layer) {
-  const runs = [];
-  let end = 0;
-  for (const box of layer) {
-    box.x = end + box.width / 2;
-    end += box.width + GAP_X;
-    runs.push([box]);
-    while (runs.length > 1 && shiftOf(runs.at(-2)) > shiftOf(runs.at(-1))) {
-      runs.at(-2).push(...runs.pop());
-    }
-  }
-  for (const run of runs) {
-    const shift = shiftOf(run);
-    for (const box of run) box.x += shift;
-  }
-}
-
-const shiftOf = (run) => mean(run.map((box) => box.wish - box.x));
-
-function drawEdge([from, ...stops]) {
-  let path = `M${from.x} ${from.y + from.height}`;
-  for (const stop of stops) {
-    const middle = (from.floor + stop.y) / 2;
-    path += `V${from.floor}C${from.x} ${middle} ${stop.x} ${middle - 4} ${stop.x} ${stop.y}`;
-    from = stop;
-  }
-  return svg("path", { class: "edge", d: `${path}m-3.5 -5l3.5 5l3.5 -5` });
 }

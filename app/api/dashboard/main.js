@@ -1,34 +1,21 @@
-// Signs in, keeps the page up to date, and shows what the user picks.
+// Signs in, keeps the page up to date, and follows the URL.
 
-import { get, hasToken, isReady, pipelinePath, setToken, sleep, storedNames } from "./api.js";
-import { deviceCard, failureCard, pipelineCard } from "./details.js";
+import { get, hasToken, request, setToken, storedNames } from "./api.js";
+import { Cards } from "./cards.js";
+import { deviceCard } from "./details.js";
 import { byId, html, show } from "./dom.js";
 import { FailureList } from "./failures.js";
 import { PipelineTable } from "./pipelines.js";
 
 const LISTING_INTERVAL = 300_000; // The listing carries whole documents, so it is read seldom.
+const PROMPT = { timeout: 3000 }; // For routes that answer from memory.
 
 const main = document.querySelector("main");
-const pipelines = new PipelineTable((name) => pick(name));
-const failures = new FailureList((failure) => pick(failure.pipeline, failure));
-let picks = 0;
+const pipelines = new PipelineTable();
+const failures = new FailureList();
+const cards = new Cards((name) => pipelines.dormant.delete(name));
+let loaded = [];
 let nextListing = 0;
-
-async function pick(name, failure) {
-  const turn = ++picks;
-  pipelines.select(name);
-  failures.select(failure?.failure_id);
-  const found = name ? await get(pipelinePath(name)).catch((error) => error) : null;
-  if (turn !== picks) return;
-  if (found?.status === 404 && !failure) nextListing = 0;
-  const pipeline = found instanceof Error ? null : found;
-  byId("failure").hidden = !failure;
-  byId("pipeline").hidden = Boolean(failure && !pipeline);
-  show(byId("failure"), failure && failureCard(failure, pipeline));
-  if (pipeline) show(byId("pipeline"), pipelineCard(pipeline, failure?.step));
-  else show(byId("pipeline"), html("p", { class: "empty" }, found?.message));
-  byId(failure ? "failure" : "pipeline").firstChild.scrollIntoView({ block: "nearest" });
-}
 
 function showHealth(text, tone) {
   show(byId("health"), text);
@@ -36,21 +23,29 @@ function showHealth(text, tone) {
   main.classList.toggle("stale", tone === "bad");
 }
 
-async function refresh() {
-  const [ready, { devices }, stats] = await Promise.all([
-    isReady(),
-    get("v1/devices"),
-    get("v1/stats"),
-  ]);
-  if (performance.now() > nextListing) {
-    nextListing = performance.now() + LISTING_INTERVAL;
-    // The page must go on working while the database does not.
-    await storedNames().then((names) => pipelines.setDormant(names), console.warn);
+async function updateCounters() {
+  try {
+    const [ready, { devices }, stats] = await Promise.all([
+      request("readyz", PROMPT).catch(() => false),
+      get("v1/devices", {}, PROMPT),
+      get("v1/stats", {}, PROMPT),
+    ]);
+    showHealth(ready ? "Ready" : "Not ready", ready ? "good" : "warn");
+    show(byId("devices"), devices.map(deviceCard));
+    pipelines.update((loaded = stats.pipelines), failures.byPipeline);
+    main.hidden = false;
+  } catch (error) {
+    nextListing = 0;
+    if (error.status === 401) return signIn().then(updateCounters);
+    const silence = error.name === "TimeoutError" ? "Not answering" : "Unreachable";
+    showHealth(error.status ? error.message : silence, "bad");
   }
-  showHealth(ready ? "Ready" : "Not ready", ready ? "good" : "warn");
-  show(byId("devices"), devices.map(deviceCard));
-  pipelines.update(stats.pipelines);
-  await failures.updateCounts();
+}
+
+async function updateListing() {
+  if (performance.now() < nextListing) return;
+  nextListing = performance.now() + LISTING_INTERVAL;
+  pipelines.dormant = new Set(await storedNames());
 }
 
 async function signIn() {
@@ -68,21 +63,35 @@ async function signIn() {
   form.hidden = true;
 }
 
-for (let started = false; ; ) {
-  try {
-    if (!document.hidden) {
-      await refresh();
-      main.hidden = false;
-      if (!started) failures.start();
-      started = true;
-    }
-  } catch (error) {
-    nextListing = 0;
-    if (error.status === 401) {
-      await signIn();
-      continue;
-    }
-    showHealth(error.status ? error.message : "Unreachable", "bad");
+/** Each part has a loop of its own, so that a stalled database stops only those that need it. */
+async function everySecond(update) {
+  for (;;) {
+    if (!document.hidden && byId("login").hidden) await update().catch(console.warn);
+    await new Promise((wake) => setTimeout(wake, 1000));
   }
-  await sleep(1000);
 }
+
+async function follow(reveal) {
+  pipelines.draw();
+  failures.update().catch(console.warn);
+  await cards.update(loaded, true).catch(console.warn);
+  const { top } = byId("cards").getBoundingClientRect();
+  if (reveal) byId("cards").scrollTop = 0;
+  if (reveal && (top < 0 || top > innerHeight / 2)) byId("cards").scrollIntoView();
+}
+
+// A link cannot send the token.
+byId("metrics").onclick = async (event) => {
+  if (!hasToken()) return;
+  event.preventDefault();
+  const text = await (await request("metrics")).text();
+  location.assign(URL.createObjectURL(new Blob([text], { type: "text/plain;charset=utf-8" })));
+};
+addEventListener("routed", ({ detail }) => follow(detail.reveal));
+addEventListener("hashchange", () => follow(false));
+
+await updateCounters();
+follow(Boolean(location.hash));
+[updateCounters, updateListing, () => failures.update(), () => cards.update(loaded)].forEach(
+  everySecond,
+);
