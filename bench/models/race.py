@@ -54,6 +54,7 @@ class Peer:
         self._device = f"cuda:{device.ordinal}" if self._on_gpu else "cpu"
         if self._on_gpu:
             torch.cuda.set_device(self._device)
+            torch.backends.cudnn.benchmark = True
         self._stored = self._uploaded(stored)
 
     def _uploaded(self, tensors: Tensors) -> dict[str, Any]:
@@ -170,7 +171,7 @@ def race_model(
 
 def race(torch: Any, rows: Sequence[Row], device: DeviceInfo, spec: str) -> bool:
     """Prints the table, and returns whether every answer was right."""
-    results = []
+    results: list[tuple[list[str], bool]] = []
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(folder, "--device", spec) as server,

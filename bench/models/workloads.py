@@ -68,7 +68,7 @@ def pipeline(inputs: dict[str, str], y: str, *steps: Any, **sections: Any) -> di
 
 
 def mlp(*widths: int) -> Model:
-    constants = {}
+    constants: dict[str, Random] = {}
     for n, (before, after) in enumerate(itertools.pairwise(widths)):
         constants |= {
             f"w{n}": matrix("float16", before, after),
@@ -178,6 +178,46 @@ def decoder(layers: int = 12, width: int = 768, heads: int = 12, words: int = 50
     return Model(name, document, constants, peer, {"keys": cache, "values": cache}, tolerance=0)
 
 
+def resnet(widths: tuple[int, ...] = (64, 128, 256, 512), classes: int = 1000) -> Model:
+    """ResNet-18, with its batch norms folded in. Both sides keep their weights channels-last."""
+    constants: dict[str, Random] = {}
+
+    def conv(x: str, taken: int, made: int, side: int, stride: int) -> str:
+        n = len(constants) // 2
+        constants[f"w{n}"] = Random("float16", (made, side, side, taken), (side**2 * taken) ** -0.5)
+        constants[f"b{n}"] = Random("float16", (made,), 0.1)
+        return f"conv2d({x}, w{n}.transpose(0, 3, 1, 2), b{n}, {stride}, {side // 2})"
+
+    steps = [f"h = max_pool2d(maximum({conv('x', 3, widths[0], 7, 2)}, 0), 3, 2, 1)"]
+    blocks = list(itertools.pairwise([widths[0], *sorted(2 * widths)]))
+    for taken, made in blocks:
+        stride = 1 if taken == made else 2
+        steps.append(f"t = maximum({conv('h', taken, made, 3, stride)}, 0)")
+        shortcut = "h" if taken == made else conv("h", taken, made, 1, stride)
+        steps.append(f"h = maximum({shortcut} + {conv('t', made, made, 3, 1)}, 0)")
+    constants |= {"head": matrix("float16", widths[-1], classes)}
+    steps.append("y = mean(h, (2, 3)) @ head")
+
+    def peer(torch: Any, t: Tensors) -> Any:
+        f, n = torch.nn.functional, 0
+
+        def layer(x: Any, n: int, stride: int) -> Any:
+            w = t[f"w{n}"].permute(0, 3, 1, 2)
+            return f.conv2d(x, w, t[f"b{n}"], stride, w.shape[-1] // 2)
+
+        x = t["x"].contiguous(memory_format=torch.channels_last)
+        h = f.max_pool2d(layer(x, 0, 2).relu(), 3, 2, 1)
+        for taken, made in blocks:
+            inner = layer(h, n + 1, 1 if taken == made else 2).relu()
+            shortcut = h if taken == made else layer(h, n + 2, 2)
+            n += 2 if taken == made else 3
+            h = (shortcut + layer(inner, n, 1)).relu()
+        return h.mean((2, 3)) @ t["head"]
+
+    document = pipeline({"x": "float16[n, 3, 224, 224]"}, f"float16[n, {classes}]", *steps)
+    return Model("Half ResNet-18", document, constants, peer)
+
+
 def search(vectors: int, width: int) -> Model:
     """It gives the best score: which of two nearly equal halves wins is a matter of rounding."""
     document = pipeline(
@@ -272,6 +312,7 @@ def tokens(batch: int, length: int) -> tuple[str, dict[str, Random]]:
 
 def rows() -> list[Row]:
     small, other = mlp(512, 1024, 512, 256, 1), mlp(300, 700, 250, 10)
+    images = resnet()
     minilm, wider = encoder(), encoder(4, 512, 8)
     best, few = search(500_000, 384), search(100_003, 200)
     token = {
@@ -294,9 +335,11 @@ def rows() -> list[Row]:
             for n, g in [(64, 2), (1024, 1.2)]
         ),
         Row(softmax_sums(4096, 4096), "", halves("bias", 4096), 1.5),
+        *(Row(images, f"{n} images", halves("x", n, 3, 224, 224), 1) for n in (1, 16)),
         Row(chain(100, 1024), "", {"x": Random("float32", (1024,))}, 1.3),
         *(Row(other, f"{n:,} rows", halves("x", n, 300)) for n in (7, 333, 5000)),
         *(Row(minilm, *tokens(*shape)) for shape in [(1, 11), (3, 77), (2, 500)]),
+        Row(images, "5 images", halves("x", 5, 3, 224, 224)),
         Row(wider, *tokens(1, 200)),
         Row(decoder(4, 1024, 16, 32000), "", token),
         Row(few, "5 queries", halves("q", 5, 200)),

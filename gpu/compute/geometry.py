@@ -49,11 +49,10 @@ def row_launch(
     each = _LANE_ELEMENTS
     if strided:
         rows = cdiv(rows, run)
-        # Threads side by side need only cover a line of the cache.
-        most, each = (
-            integer(BLOCK) // minimum(power_of_two(rows), WARP // min(run, 4)),
-            each // min(run, 2),
-        )
+        # Threads abreast need only cover a line of the cache, and very many rows need few lanes.
+        most = integer(BLOCK) // minimum(power_of_two(rows), WARP // min(run, 4))
+        most = minimum(most, power_of_two(cdiv(4 * _BUSY_THREADS, maximum(rows, 1))))
+        each //= min(run, 2)
     else:  # With rows enough to fill the GPU, a warp for each saves the barriers.
         wanted = power_of_two(cdiv(_BUSY_THREADS, maximum(rows, 1)))
         most, each = minimum(maximum(wanted, WARP), BLOCK), max(each, 2 * run)
