@@ -73,7 +73,9 @@ class Peer:
             return self._model.peer(torch, tensors)
 
         torch.compiler.reset()  # Or its cache fills up, and it falls back to eager code unnoticed.
-        functions = {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}
+        functions = {"eager": eager}
+        if self._model.compiles:
+            functions["compiled"] = torch.compile(eager, dynamic=False)
         return {f"PyTorch, {name}": self._contender(f, inputs) for name, f in functions.items()}
 
     def _contender(self, function: Callable[[Tensors], Any], inputs: Tensors) -> Contender:
@@ -164,8 +166,11 @@ def race_model(
         compare(readers, rounds=1)  # Warms the clocks and the caches.
         mine, *theirs = compare(readers).values()
         gain = min(each.median for each in theirs) / mine.median
-        goal = "" if row.goal is None else f"{row.goal}x, {'met' if gain >= row.goal else 'missed'}"
-        yield [row.name, *(t.show(in_seconds) for t in (mine, *theirs)), f"{gain:.2f}x", goal], True
+        times = [each.show(in_seconds) for each in (mine, *theirs)] + [""] * (2 - len(theirs))
+        goal = ""
+        if row.goal and device.kind == "cuda":
+            goal = f"{row.goal}x, {'met' if gain >= row.goal else 'missed'}"
+        yield [row.name, *times, f"{gain:.2f}x", goal], True
     pipeline.delete()
 
 

@@ -48,6 +48,8 @@ class Model:
     state: Mapping[str, Random] = field(default_factory=dict)
     tolerance: float = 1e-2
     """The error allowed, as a share of the answer's norm."""
+    compiles: bool = True
+    """Whether PyTorch may fuse the work."""
 
 
 class Row(NamedTuple):
@@ -279,7 +281,7 @@ def softmax_sums(rows: int, columns: int) -> Model:
 
 
 def chain(length: int, size: int) -> Model:
-    """A client's own kernel. PyTorch's one-kernel `add_` stands in for it, and is not compiled."""
+    """A client's own kernel. PyTorch's one-kernel `add_` stands in for it."""
     source = """__global__ void step(const float* x, float* y, int n) {
         int i = blockIdx.x * blockDim.x + threadIdx.x;
         if (i < n) y[i] = x[i] + 1;
@@ -290,16 +292,16 @@ def chain(length: int, size: int) -> Model:
     ]
 
     def peer(torch: Any, t: Tensors) -> Any:
-        def add_ones(y: Any) -> Any:
-            for _ in range(length - 1):
-                y.add_(1)
-            return y
-
-        return torch.compiler.disable(add_ones)(t["x"] + 1)
+        y = t["x"] + 1
+        for _ in range(length - 1):
+            y.add_(1)
+        return y
 
     vector = f"float32[{size}]"
     document = pipeline({"x": vector}, vector, *steps, source=source)
-    return Model(f"A chain of {length} small kernels", document, {}, peer, tolerance=1e-6)
+    return Model(
+        f"A chain of {length} small kernels", document, {}, peer, tolerance=1e-6, compiles=False
+    )
 
 
 def halves(name: str, *shape: int) -> dict[str, Random]:

@@ -86,7 +86,7 @@ class _Lowering:
             read_only - self._targets,
             device,
             parsed.tf32,
-            frozenset(),
+            frozenset(parsed.state),
         )
         self._naturals = self._catalogue.dims | {
             name

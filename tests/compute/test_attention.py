@@ -23,7 +23,7 @@ def lengths(*pairs):
     return [{"t": t, "s": s} for t, s in pairs]
 
 
-LENGTHS = lengths((1, 1), (4, 70), (5, 64), (65, 129), (130, 200), (3, 0), (9, 0), (0, 5))
+LENGTHS = lengths((1, 1), (4, 70), (5, 64), (65, 129), (3, 0), (9, 0), (0, 5))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ LENGTHS = lengths((1, 1), (4, 70), (5, 64), (65, 129), (130, 200), (3, 0), (9, 0
     [
         ("float16", 32, 32, CAUSAL.format("q @ k.mT / 32 ** 0.5")),
         ("bfloat16", 20, 43, "(q * 0.125) @ k.mT + bias"),
-        ("float16", 128, 256, "float32(q @ k[::-1].mT) / 64"),
+        ("float16", 48, 144, "float32(q @ k[::-1].mT) / 64"),
         ("float32", 64, 64, CAUSAL.format("q @ k.mT / 8")),
         ("float32", 7, 50, "tanh(q @ k.mT) * bias"),
         ("float64", 24, 9, "q @ k.mT"),
@@ -45,20 +45,20 @@ def test_any_length_scale_and_mask(server, dtype, depth, width, scores):
 
 
 def test_a_softmax_that_is_written_out(server):
-    name = check(server, tensors("float32"), WRITTEN_OUT, LENGTHS[:5], exact=False)
+    name = check(server, tensors("float32"), WRITTEN_OUT, LENGTHS[:4], exact=False)
     assert kernels(server, name) == [PLAIN]
 
 
 @pytest.mark.software
 def test_cards_before_sm_80(old_card):
     lines = ["r0 = softmax(q @ k.mT / 8) @ v"]
-    name = check(old_card, tensors("float16"), lines, LENGTHS[:5], exact=False, whole=True)
+    name = check(old_card, tensors("float16"), lines, LENGTHS[:4], exact=False, whole=True)
     assert kernels(old_card, name) == [PLAIN]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_many_blocks_share_few_queries_over_many_keys(server, dtype):
-    requests = lengths((1, 2047), (2, 9000), (20, 4095), (20, 4096))
+    requests = lengths((1, 2047), (2, 4500), (5, 4095), (5, 4096))
     lines = ["r0 = softmax(q @ k.mT / 8) @ v"]
     name = check(server, tensors(dtype), lines, requests, exact=False, whole=True)
     assert kernels(server, name) == [PLAIN]

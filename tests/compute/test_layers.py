@@ -156,9 +156,18 @@ def test_scatters_check_their_ids_and_take_none(server):
 def test_einsum_and_eye(server):
     inputs = {"a": "int32[2, n, m]", "b": "int32[m, n]", "v": "int32[m]"}
     operands = {
-        "bij,jk->bki": "a, b", "...j,j": "a, v", "bij,ji->b": "a, b", "ij->": "b", "ji": "b",
-        "ii->i": "a[0] @ b", "i,j": "v, v", "bij,bkj,j->ik": "a, a, v", "j,j": "v, v",
-        "...ij,...jk": "a, b", "ij,ij->j": "b, b[:1]", "bij,ji->ibj": "a, b",
+        "bij,jk->bki": "a, b",
+        "...j,j": "a, v",
+        "bij,ji->b": "a, b",
+        "ij->": "b",
+        "ji": "b",
+        "ii->i": "a[0] @ b",
+        "i,j": "v, v",
+        "bij,bkj,j->ik": "a, a, v",
+        "j,j": "v, v",
+        "...ij,...jk": "a, b",
+        "ij,ij->j": "b, b[:1]",
+        "bij,ji->ibj": "a, b",
     }
     lines = [f"einsum('{subscripts}', {each})" for subscripts, each in operands.items()]
     lines += ["eye(n)", "eye(n, m, -1, int8)"]

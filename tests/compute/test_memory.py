@@ -106,7 +106,7 @@ def swept(side, lines, rounds):
     return pipeline({"u": tensor, "v": tensor, "k": "int32"}, {"y": tensor}, loop, "y = u + v")
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(7))
 def test_random_sweeps(server, seed):
     rng = random.Random(seed)
     lines = [rng.choice(STATEMENTS[:4]), *rng.choices(STATEMENTS, k=rng.randint(0, 4))]

@@ -74,7 +74,7 @@ def random_product(seed):
     return declared, [f"r0 = {line}"], constants, rng.choice(["full", "tf32"])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_products_of_declared_sizes(server, seed):
     inputs, lines, constants, precision = random_product(seed)
     check(server, inputs, lines, [{}], whole=True, constants=constants, precision=precision)

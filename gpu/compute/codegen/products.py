@@ -21,6 +21,8 @@ from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer
 from gpu.pipeline.model import KernelStep
 from gpu.pipeline.types import DType, is_float
 
+_STATIC_BYTES = 1 << 10
+"""Shared memory that a joined reduction may declare."""
 _MAX_JOINED_ROWS = 32
 _MAX_JOINED_BYTES = 32 << 10
 
@@ -99,7 +101,9 @@ def launch(context: Context, stage: Stage, form: Form, norm: Joined | None) -> K
             settings = held, kernel.depth, form.run, form.held, boolean(right.along_k), early[1]
             template = f"FewRowsProduct<{', '.join(map(str, settings))}>"
         case TensorCores():
-            form, shared = fitted(form, kernel, catalogue.device.limits.shared_opt_in - norm_bytes)
+            form, shared = fitted(
+                form, kernel, catalogue.device.limits.shared_opt_in - _STATIC_BYTES - norm_bytes
+            )
             kind, headers = "matmul_tensor_cores", ["halves", "tiles", "tensor_cores"]
             runs = _fetched_run(left, dtype), _fetched_run(right, dtype)
             last = best_run(
