@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from gpu.compiler.graph import Graph, ModelFile
 from gpu.driver.interface import DeviceInfo
 from gpu.pipeline.batching import check_batching
 from gpu.pipeline.binder import Binder, writes_of
@@ -24,10 +27,19 @@ def build(
     blob_path: BlobPath,
     max_nodes: int,
     max_depth: int,
+    read_model: Callable[[ModelFile], Graph | None] = lambda _: None,
     shown: frozenset[str] = frozenset(),
 ) -> Program:
     """Blocks while it compiles, and raises only Failure. Temporaries in `shown` become buffers."""
-    parsed = parse(document, blob_path=blob_path, max_nodes=max_nodes, max_depth=max_depth)
+
+    def read(path: Path) -> Graph | None:
+        from gpu.onnx import OPERATORS
+
+        return read_model(ModelFile(str(path.absolute()), frozenset(OPERATORS), max_nodes))
+
+    parsed = parse(
+        document, blob_path=blob_path, read_model=read, max_nodes=max_nodes, max_depth=max_depth
+    )
     try:
         return _program(parsed, compile, device, max_nodes, shown)
     except ExpressionError as error:
@@ -40,7 +52,7 @@ def _program(
     modules = Modules(parsed, compile, device)
     check_batching(parsed, modules)
     if any(isinstance(step, ComputeStep) for step in walk(parsed.steps)):
-        from gpu.compute import lower  # Most pipelines never pay for this import.
+        from gpu.onnx import lower  # Most pipelines never pay for this import.
 
         written = {name for step in walk(parsed.steps) for name in writes_of(step, modules)}
         parsed = lower(parsed, device, frozenset(parsed.constants.keys() - written), shown)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
 from argparse import ArgumentParser
@@ -39,7 +40,7 @@ def read_inputs(specs: Iterable[str]) -> dict[str, Any]:
     with unreadable_as_failure():
         for spec in specs:
             name, equals, text = spec.partition("=")
-            if equals and name.isidentifier():
+            if equals and (name.isidentifier() or not os.path.isfile(os.path.expanduser(spec))):
                 values[name] = _read_one(name, text)
             else:
                 values |= _read_many(Path(spec).expanduser())

@@ -78,6 +78,7 @@ class Builder:
             program = build(
                 document,
                 compile=self._compiler.compile,
+                read_model=self._compiler.read_model,
                 device=device,
                 blob_path=self._blobs.path,
                 max_nodes=self._settings.max_nodes,

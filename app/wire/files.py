@@ -6,7 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from app.wire.pipeline_file import SUFFIXES, PipelineFile, UnreadableFile, read_pipeline
+from app.wire.pipeline_file import (
+    MODEL_SUFFIX,
+    SUFFIXES,
+    PipelineFile,
+    UnreadableFile,
+    read_pipeline,
+)
 from gpu.errors import Code, Failure
 
 
@@ -19,13 +25,16 @@ def pipeline_files(paths: Iterable[Path]) -> Iterator[Path]:
     """Each path that is a file, and the pipeline files directly inside each that is a folder."""
     for path in paths:
         if path.is_dir():
-            yield from sorted(
-                file
-                for file in path.iterdir()
-                if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
-            )
+            yield from _pipelines_in(path)
         else:
             yield path
+
+
+def _pipelines_in(folder: Path) -> list[Path]:
+    """Models count only where there is no pipeline file, of which they might be steps."""
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    documents = [file for file in files if file.suffix.lower() in SUFFIXES]
+    return documents or [file for file in files if file.suffix.lower() == MODEL_SUFFIX]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import mmap
 import os
 import posixpath
 import re
@@ -19,8 +20,11 @@ from pathlib import Path
 from typing import Any
 
 SUFFIXES = (".json", ".yaml", ".yml")
+MODEL_SUFFIX = ".onnx"
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([\w.][\w./+-]*)[>"]', re.M | re.ASCII)
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+"""How Protocol Buffers spells an entry whose key is `location`, up to the length of its value."""
 _NOT_DECIMAL = re.compile(r"[-+]?0(x[0-9a-fA-F_]+|[ob][0-7_]+)")
 
 
@@ -42,7 +46,8 @@ class PipelineFile:
 def read_pipeline(path: Path) -> PipelineFile:
     if path.suffix in (".cu", ".cuh", ".ptx", ".cubin", ".fatbin"):
         raise UnreadableFile(f"{path}: this is code; give the JSON or YAML file that refers to it")
-    document = read_values(path)
+    is_model = path.suffix.lower() == MODEL_SUFFIX
+    document = {"steps": [{"onnx": {"file": path.name}}]} if is_model else read_values(path)
     if not isinstance(document, dict):
         raise UnreadableFile(f"{path}: a pipeline file holds one object, with `steps` in it")
     pipeline = PipelineFile(path, document)
@@ -55,7 +60,42 @@ def read_pipeline(path: Path) -> PipelineFile:
             for key, file in _references(pipeline, declaration, "data"):
                 declaration[key] = read_values(file)
             _resolve_blob(pipeline, declaration, "blob")
+    _resolve_models(pipeline, document.get("steps"))
     return pipeline
+
+
+def _resolve_models(pipeline: PipelineFile, steps: object) -> None:
+    for step in map(_members, steps if isinstance(steps, list) else []):
+        for _, model in _references(pipeline, step, "onnx"):
+            if found := _weight_files(model):
+                named = {name: {"file": str(file.absolute())} for name, file in found.items()}
+                step["files"] = named | _members(step.get("files"))
+        _resolve_blob(pipeline, step, "onnx")
+        for name in _members(step.get("files")):
+            _resolve_blob(pipeline, step["files"], name)
+        _resolve_models(pipeline, step.get("steps"))
+        _resolve_models(pipeline, step.get("else"))
+
+
+def _weight_files(model: Path) -> dict[str, Path]:
+    """The external files that a model names. It is not trusted to name any outside its folder."""
+    names = set()
+    with (
+        reading(model),
+        model.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        for found in _LOCATION.finditer(data):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+            names.add(data[found.end() : found.end() + length].decode(errors="replace"))
+    # In Hugging Face's cache, a model and its weights are links into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    files = {name: model.parent / name for name in sorted(names)}
+    return {
+        name: file
+        for name, file in files.items()
+        if os.path.isfile(file) and any(map(file.resolve().is_relative_to, folders))
+    }
 
 
 def _references(pipeline: PipelineFile, holder: object, *keys: str) -> Iterator[tuple[str, Path]]:

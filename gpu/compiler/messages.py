@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu.compiler.binary import Binary, Unit
+from gpu.compiler.graph import Graph, ModelFile
 from gpu.errors import Code, Failure
 
 DEADLINE = struct.Struct("d")
@@ -16,7 +17,7 @@ DEADLINE = struct.Struct("d")
 
 @dataclass(frozen=True)
 class Request:
-    unit: Unit
+    unit: Unit | ModelFile
     arch: int
     seconds: float
     memory: int
@@ -40,6 +41,7 @@ class Refusal:
 @dataclass(frozen=True)
 class Reply:
     binary: Binary | None = None
+    graph: Graph | None = None
     refusal: Refusal | None = None
 
 

@@ -13,11 +13,14 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import msgspec
 
 from gpu.compiler.binary import Ptx, Source
 from gpu.compiler.confine import confine, yield_processor
+from gpu.compiler.graph import ModelFile
 from gpu.compiler.messages import DEADLINE, Refusal, Reply, Request, read_to_end
 from gpu.compiler.toolchain import Toolchain
 from gpu.errors import Code, Failure
@@ -67,9 +70,18 @@ def _refuse(channel: socket.socket, error: Exception) -> None:
 def _compile(toolchain: Toolchain, request: Request, channel: socket.socket) -> None:
     channel.sendall(DEADLINE.pack(time.monotonic() + request.seconds))
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # Keeps a crash out of the server's log.
+    unit, headers = request.unit, toolchain.nvrtc.include_folder
+    give_up_rights = partial(confine, headers, seconds=request.seconds, memory=request.memory)
     try:
-        confine(toolchain.nvrtc.include_folder, seconds=request.seconds, memory=request.memory)
-        reply = Reply(toolchain.compile(request.unit, request.arch))
+        if isinstance(unit, ModelFile):
+            from gpu.compiler.onnx_reader import read_model  # Only a model pays for this import.
+
+            with Path(unit.path).open("rb") as file:
+                give_up_rights()
+                reply = Reply(graph=read_model(file, unit))
+        else:
+            give_up_rights()
+            reply = Reply(toolchain.compile(unit, request.arch))
     except Exception as error:
         reply = _refusal(error)
     channel.sendall(msgspec.msgpack.encode(reply))

@@ -20,6 +20,7 @@ import msgspec
 
 from gpu.compiler.binary import Binary, Source, Unit
 from gpu.compiler.cache import DiskCache
+from gpu.compiler.graph import Graph, ModelFile
 from gpu.compiler.messages import DEADLINE, Reply, Request, read_to_end
 from gpu.compiler.options import check_source
 from gpu.errors import Code, Failure, in_bytes
@@ -61,13 +62,15 @@ class Compiler:
     def compile(self, unit: Unit, arch: int) -> Binary:
         if isinstance(unit, Source):
             check_source(unit)
-        try:
+        with _starting():
             return self._cached(unit, arch)
-        except OSError as error:
-            detail = f"the compiler could not be started: {error.strerror}"
-            if hint := _SHORTAGES.get(error.errno or 0):
-                raise Failure(Code.Overloaded, detail, hint=hint, stage="compile") from error
-            raise Failure(Code.Io, detail, stage="compile") from error
+
+    def read_model(self, file: ModelFile) -> Graph:
+        """Parses an ONNX model, under the limits of a compile."""
+        with _starting():
+            graph = self._within_budget(file, 0).graph
+        assert graph
+        return graph
 
     def _cached(self, unit: Unit, arch: int) -> Binary:
         digest = hashlib.sha256(_toolchain() + msgspec.msgpack.encode((unit, arch))).hexdigest()
@@ -76,7 +79,10 @@ class Compiler:
         with turn:  # Those who want the same code wait here, then find it in the cache.
             if cached := self._cache.get(digest):
                 return msgspec.msgpack.decode(cached, type=Binary)
-            binary = self._within_budget(unit, arch)
+            with self._lock:
+                self.compiles += 1
+            binary = self._within_budget(unit, arch).binary
+            assert binary
             self._cache.put(digest, msgspec.msgpack.encode(binary))
             return binary
 
@@ -94,10 +100,8 @@ class Compiler:
             self._process = _Process()
         return self._process
 
-    def _within_budget(self, unit: Unit, arch: int) -> Binary:
+    def _within_budget(self, unit: Unit | ModelFile, arch: int) -> Reply:
         """Tries with a share of the memory. The rare compile that needs more runs again alone."""
-        with self._lock:
-            self.compiles += 1
         if self._share < self._memory:
             try:
                 with self._budget.taking(self._share):
@@ -108,7 +112,7 @@ class Compiler:
         with self._budget.taking(self._memory):
             return self._compile(Request(unit, arch, self._timeout, self._memory))
 
-    def _compile(self, request: Request) -> Binary:
+    def _compile(self, request: Request) -> Reply:
         # A process that died while idle is no fault of this source.
         answer = self._exchange(request) or self._exchange(request)
         if not answer:
@@ -121,8 +125,8 @@ class Compiler:
             reply = msgspec.msgpack.decode(answer[DEADLINE.size :], type=Reply)
         except msgspec.DecodeError:
             reply = Reply()
-        if reply.binary:
-            return reply.binary
+        if reply.binary or reply.graph:
+            return reply
         if reply.refusal:
             failure = reply.refusal.failure()
             if failure.code is Code.PtxGeneration:
@@ -165,6 +169,17 @@ class Compiler:
             stage="compile",
             limit=self._timeout,
         )
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        detail = f"the compiler could not be started: {error.strerror}"
+        if hint := _SHORTAGES.get(error.errno or 0):
+            raise Failure(Code.Overloaded, detail, hint=hint, stage="compile") from error
+        raise Failure(Code.Io, detail, stage="compile") from error
 
 
 class _Budget:

@@ -16,6 +16,7 @@ from gpu.pipeline.model import (
     FillStep,
     IfStep,
     KernelStep,
+    ModelStep,
     Parsed,
     Reference,
     RepeatStep,
@@ -38,15 +39,26 @@ def check_batching(parsed: Parsed, modules: Modules) -> None:
     """Raises Validation. `parsed` is not lowered yet."""
     if parsed.batch is None:
         return
-    dim, problems = parsed.batch.dim, Problems()
-    for pointer, reason in (*_declarations(parsed, modules, dim), *_steps(parsed, modules, dim)):
+    dim = parsed.batch.dim
+    _refuse(
+        dim, *_shapes(parsed, dim), *_memory(parsed, modules, dim), *_steps(parsed, modules, dim)
+    )
+
+
+def check_batched_shapes(parsed: Parsed) -> None:
+    """The part of `check_batching` to do again when lowering has declared a model's outputs."""
+    if parsed.batch:
+        _refuse(parsed.batch.dim, *_shapes(parsed, parsed.batch.dim))
+
+
+def _refuse(dim: str, *reasons: tuple[str, str]) -> None:
+    problems = Problems()
+    for pointer, reason in reasons:
         problems.add(pointer, f"requests cannot share a launch along '{dim}': {reason}")
     problems.raise_if_any()
 
 
-def _declarations(parsed: Parsed, modules: Modules, dim: str) -> Iterator[tuple[str, str]]:
-    if parsed.state:
-        yield "/state", "the pipeline has state"
+def _shapes(parsed: Parsed, dim: str) -> Iterator[tuple[str, str]]:
     for section, names in ("inputs", parsed.inputs), ("outputs", parsed.outputs):
         for name in filter(parsed.tensors.__contains__, names):
             tensor = parsed.tensors[name]
@@ -55,6 +67,11 @@ def _declarations(parsed: Parsed, modules: Modules, dim: str) -> Iterator[tuple[
             ):
                 reason = f"it must be exactly one whole axis of '{name}', which is {spell(*tensor)}"
                 yield child("", section, name), reason
+
+
+def _memory(parsed: Parsed, modules: Modules, dim: str) -> Iterator[tuple[str, str]]:
+    if parsed.state:
+        yield "/state", "the pipeline has state"
     for at, module in parsed.modules.items():
         for symbol, filler in module.symbols.items():
             if _has(parsed, filler, dim):
@@ -101,6 +118,8 @@ def _flows(step: Step, modules: Modules) -> Iterator[tuple[Set[str], Set[str]]]:
             yield _names(step), written_by(step, step.signature or overload.signature.parameters)
     elif isinstance(step, CopyStep | FillStep):
         yield _names(step), {step.target.tensor}
+    elif isinstance(step, ModelStep):
+        yield set(step.inputs.values()), set(step.outputs.values())
     elif isinstance(step, ComputeStep):
         _, *parts = _ASSIGNMENT.split(re.sub("#.*", "", step.text))
         for target, rest in zip(parts[::2], parts[1::2], strict=True):

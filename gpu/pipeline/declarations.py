@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from gpu.pipeline import schema
 from gpu.pipeline.expressions import ONE
@@ -43,6 +43,20 @@ class Declarations:
     def is_tensor(self, name: str) -> bool:
         return name in self.sections and not self.is_scalar(name)
 
+    def add_input(self, name: str, declared: Input) -> None:
+        self.sections[name], self.inputs[name] = "inputs", declared
+        if declared.shape is not None:
+            self.scope.others[name] = _TENSOR
+        elif is_integer(declared.dtype):
+            self.scope.integers[name] = None
+        else:
+            self.scope.others[name] = _FLOAT if is_float(declared.dtype) else _BOOL
+
+    def add_dims(self, shapes: Iterable[Shape]) -> None:
+        bare = (size.name for shape in shapes for size in shape)
+        self.dims |= dict.fromkeys(name for name in bare if name and name not in self.sections)
+        self.scope.integers |= self.dims
+
     def _entries(
         self, section: str, allowed: schema.Members, *required: str
     ) -> Iterator[tuple[str, Item, Fields]]:
@@ -69,17 +83,11 @@ class Declarations:
                 continue
             dtype, shape = declared
             if shape is not None:
-                self.inputs[name] = _tensor_input(name, Tensor(dtype, shape), fields)
+                self.add_input(name, _tensor_input(name, Tensor(dtype, shape), fields))
                 shaped.append((fields["type"], shape))
             else:
-                self.inputs[name] = _scalar_input(name, dtype, fields)
-                if is_integer(dtype):
-                    self.scope.integers[name] = None
-                else:
-                    self.scope.others[name] = _FLOAT if is_float(dtype) else _BOOL
-        bare = (size.name for _, shape in shaped for size in shape)
-        self.dims = dict.fromkeys(name for name in bare if name and name not in self.sections)
-        self.scope.integers |= self.dims
+                self.add_input(name, _scalar_input(name, dtype, fields))
+        self.add_dims(shape for _, shape in shaped)
         for item, shape in shaped:
             for size in shape:
                 item.within(size, self.scope)

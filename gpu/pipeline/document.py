@@ -10,6 +10,7 @@ from typing import Any
 from gpu.pipeline import schema
 from gpu.pipeline.code import read_modules
 from gpu.pipeline.declarations import Declarations
+from gpu.pipeline.imports import ReadModel
 from gpu.pipeline.model import Batch, Parsed
 from gpu.pipeline.plan import Values
 from gpu.pipeline.problems import Problems, did_you_mean, invalid
@@ -46,6 +47,7 @@ def parse(
     document: object,
     *,
     blob_path: BlobPath = lambda _: None,
+    read_model: ReadModel = lambda _: None,
     max_nodes: int = 100_000,
     max_depth: int = 8,
 ) -> Parsed:
@@ -54,7 +56,13 @@ def parse(
     declared = Declarations(fields, blob_path)
     name = _name(fields["name"]) if "name" in fields else None
     modules = read_modules(fields, declared)
-    reader = StepReader(declared, modules, max_steps=max_nodes, max_depth=max_depth)
+    reader = StepReader(
+        declared, modules, read_model=read_model, max_steps=max_nodes, max_depth=max_depth
+    )
+    steps = reader.steps(fields.get("steps"))  # A model may declare inputs and dims.
+    precision = fields["precision"].choice(schema.PRECISIONS) if "precision" in fields else None
+    if precision == "float16" and not reader.has_model:
+        fields["precision"].report("'float16' converts ONNX models, and no step is one")
     parsed = Parsed(
         name=name,
         device=_device(fields["device"]) if "device" in fields else None,
@@ -65,11 +73,12 @@ def parse(
         buffers=declared.buffers,
         constants=declared.constants,
         state=declared.state,
-        steps=reader.steps(fields.get("steps")),
+        steps=steps,
         warm=_warm(fields["warm"], declared) if "warm" in fields else (),
         checkpoint=declared.checkpoint,
         blobs=frozenset(declared.blobs.digests),
-        tf32="precision" in fields and fields["precision"].choice(schema.PRECISIONS) == "tf32",
+        tf32=precision == "tf32",
+        float16=precision == "float16",
         batch=_batch(fields["batch"], declared) if "batch" in fields else None,
         stack=_stack(fields["stack"]) if "stack" in fields else schema.DEFAULT_STACK,
     )

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from gpu.compiler.binary import Dim3, Parameter, Unit
+from gpu.compiler.graph import Graph
 from gpu.errors import Code
 from gpu.pipeline.expressions import ZERO, Expression, symbol
 from gpu.pipeline.formulas import Formula
@@ -217,6 +219,20 @@ class ComputeStep(_Step):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelStep(ComputeStep):
+    """An `onnx` step. It is lowered together with the `compute` steps around it."""
+
+    graph: Graph
+    files: Mapping[str, Path]
+    """Those that hold its weights, by the names that it knows them by. Its own has none."""
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    """These two have the pipeline's name for each of the model's."""
+    returned: tuple[str, ...]
+    """Its outputs that become the pipeline's, once lowering has found their types."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CopyStep(_Step):
     source: Reference
     target: Reference
@@ -296,6 +312,8 @@ class Parsed:
     """Whether float32 products may round their operands for the tensor cores."""
     temporaries: frozenset[str] = frozenset()
     """The targets of `compute` steps that have no memory unless a build is asked to show them."""
+    float16: bool = False
+    """Whether the float32 products of models become float16 ones."""
     generated: str | None = None
     """The CUDA C++ of the kernels whose origin is GENERATED."""
     alarms: tuple[Alarm, ...] = ()

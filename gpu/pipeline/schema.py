@@ -18,7 +18,7 @@ MAX_BATCH = 65_536
 MAX_MODULES = 256
 ALIGNMENTS = [1 << bits for bits in range(8)]
 DEFAULT_STACK, STACKS = 8192, range(1024, 524_288 + 1)
-PRECISIONS = ["full", "tf32"]
+PRECISIONS = ["full", "tf32", "float16"]
 
 
 def _of(kinds: str, description: str = "", **rest: Any) -> Schema:
@@ -49,6 +49,8 @@ def _section(description: str, members: Members, *required: str) -> Schema:
 
 _NOTE = {"description": _of("string", "A note for readers.")}
 _LINES = _of("string array", items=_of("string"))
+_BLOB = _of("string", pattern=f"^{DIGEST}$")
+_NAME = _of("string", pattern=f"^{IDENTIFIER}$")
 _CHECKPOINT = _of("boolean", "False saves the copy of state to the host; a failure then loses it.")
 
 TENSOR: Members = {"type": _ref("type"), **_NOTE}
@@ -62,9 +64,10 @@ CONSTANT: Members = {
     **TENSOR,
     "data": _or_file("The values, as nested lists.", _of("array number boolean string")),
     "fill": _of("number boolean string", "The value of every element."),
-    "blob": _or_file("The digest of an uploaded blob.", _of("string", pattern=f"^{DIGEST}$")),
+    "blob": _or_file("The digest of an uploaded blob.", _BLOB),
     "key": _of("string", "A tensor of the blob, which is a safetensors file."),
     "stack": _of("integer", "Stacks this many tensors, with 0, 1, ... for {} in key.", minimum=1),
+    "cast": _of("string", "The element type that the blob is converted to.", enum=list(DTYPES)),
 }
 STATE: Members = {**CONSTANT, "checkpoint": _CHECKPOINT}
 
@@ -86,6 +89,19 @@ STEPS: Mapping[str, Members] = {
         **_STEP,
     },
     "compute": {"compute": {**_LINES, "description": "NumPy assignments."}, **_STEP},
+    "onnx": {
+        "onnx": _or_file("The digest of an ONNX model.", _BLOB),
+        "files": _of(
+            "object",
+            "The digest of each external weight file, by the model's name for it.",
+            additionalProperties=_or_file("A digest.", _BLOB),
+        ),
+        "inputs": _of(
+            "object", "The tensor for each input of the model.", additionalProperties=_NAME
+        ),
+        "outputs": _of("object", "The tensor for each output wanted.", additionalProperties=_NAME),
+        **_STEP,
+    },
     "copy": {
         "copy": _of("string", "A tensor or a slice."),
         "to": _of("string", "A tensor or a slice of the same type and size."),
@@ -127,7 +143,7 @@ _CODE: Members = {
     "defines": _of("object", "Macros.", additionalProperties=_of("string number boolean")),
     "options": _of("array", "Compiler options, such as --use_fast_math.", items=_of("string")),
     "ptx": _ref("text", "PTX, in place of source or beside it."),
-    "cubin": _or_file("The digest of a cubin or a fatbin.", _of("string", pattern=f"^{DIGEST}$")),
+    "cubin": _or_file("The digest of a cubin or a fatbin.", _BLOB),
     "symbols": _of(
         "object",
         "The constant or input that fills each __constant__ or __device__ variable.",
@@ -161,7 +177,11 @@ DOCUMENT: Members = {
     "state": _section("Kept between the replays of a session.", STATE),
     "checkpoint": _CHECKPOINT,
     "batch": {**_object(BATCH, *BATCH), "description": "Lets requests share a launch."},
-    "precision": _of("string", "tf32 lets float32 products use tensor cores.", enum=PRECISIONS),
+    "precision": _of(
+        "string",
+        "tf32 lets float32 products use tensor cores; float16 converts those of ONNX models.",
+        enum=PRECISIONS,
+    ),
     "stack": _of(
         "integer",
         "The bytes of stack that each thread of a recursive kernel has for its calls.",

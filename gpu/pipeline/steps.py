@@ -20,6 +20,7 @@ from gpu.pipeline.expressions import (
     Expression,
     integer,
 )
+from gpu.pipeline.imports import ModelReader, ReadModel
 from gpu.pipeline.model import (
     OWN_CODE,
     Argument,
@@ -54,9 +55,11 @@ class StepReader:
         declared: Declarations,
         modules: Mapping[str, Module],
         *,
+        read_model: ReadModel,
         max_steps: int,
         max_depth: int,
     ) -> None:
+        self.has_model = False
         self._declared = declared
         self._max_steps = max_steps
         self._max_depth = max_depth
@@ -66,6 +69,7 @@ class StepReader:
         self._scope = declared.scope
         self._arguments = ArgumentReader(declared)
         self._assigned = self._arguments.assigned
+        self._models = ModelReader(declared, self._assigned, read_model)
 
     def steps(self, item: Item | None) -> tuple[Step, ...]:
         if item is None:
@@ -90,6 +94,9 @@ class StepReader:
                 text = head.text()
                 self._assigned.update(_ASSIGNED.findall(text))
                 return ComputeStep(pointer=pointer, label=label, text=text)
+            case "onnx":
+                self.has_model = True
+                return self._models.step(item, fields, label)
             case "copy":
                 source, target = (
                     self._arguments.reference(head),

@@ -6,23 +6,27 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
 
 from gpu.errors import Code, Failure
 from gpu.pipeline.expressions import ONE, integer
 from gpu.pipeline.model import Stored, Tensor, spell
-from gpu.pipeline.plan import Contents, Extent, Repeated
+from gpu.pipeline.plan import Contents, Converted, Extent, Repeated
 from gpu.pipeline.problems import did_you_mean
 from gpu.pipeline.reading import Item
 from gpu.pipeline.safetensors import Entry, read_header
 from gpu.pipeline.schema import DIGEST
 from gpu.pipeline.sizes import byte_size
 from gpu.pipeline.types import (
+    DTYPES,
     MAX_RANK,
     SAFETENSORS_DTYPES,
     DType,
     brief,
     encode,
+    is_float,
     to_array,
 )
 
@@ -86,7 +90,7 @@ class StoredReader:
         given = [key for key in ("data", "fill", "blob") if key in fields]
         if len(given) > 1 or not (given or may_be_zeros):
             item.report("give exactly one of data, fill and blob")
-        for key, needed in (("key", "blob"), ("stack", "key")):
+        for key, needed in (("key", "blob"), ("cast", "blob"), ("stack", "key")):
             if key in fields and needed not in fields:
                 fields[key].report(f"'{key}' needs '{needed}'")
         if "type" not in fields and "key" not in fields:
@@ -94,10 +98,11 @@ class StoredReader:
         fixed = _fixed_type(name, fields["type"]) if "type" in fields else None
         if "blob" in fields:
             try:
-                return self._from_blob(fields, fixed)
+                stored = self._from_blob(fields, fixed)
             except OSError as error:
                 detail = f"could not read the blob of '{name}': {error.strerror}"
                 raise Failure(Code.Io, detail) from error
+            return _cast(stored, fields["cast"]) if stored and "cast" in fields else stored
         return fixed and _inline(name, fields, fixed)
 
     def path(self, blob: Item) -> Path | None:
@@ -140,6 +145,17 @@ class StoredReader:
         if declared and declared != fixed:
             fields["type"].report(f"the blob holds {fixed}, not {declared}")
         return fixed.holding(extents)
+
+
+def _cast(stored: Stored, item: Item) -> Stored:
+    (source, shape), extents = stored
+    target = DTYPES[item.choice(list(DTYPES))]
+    if target == source:
+        return stored
+    if not (is_float(target) or np.can_cast(source, target)):
+        item.report(f"{target.name} cannot hold every {source.name}; convert the file instead")
+    contents = Converted(cast("tuple[Extent, ...]", extents), source, target)
+    return Stored(Tensor(target, shape), contents)
 
 
 def _find(index: _Index, key: Item, stack: Item | None) -> tuple[_Fixed, tuple[Extent, ...]] | None:
