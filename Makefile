@@ -3,7 +3,7 @@ BASE_PYTHON ?= python3
 PYTHON ?= .venv/bin/python
 READY := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 
-.PHONY: run setup test test-gpu lint bench
+.PHONY: run setup test test-oldest test-gpu lint bench
 
 run: $(READY)
 	$(PYTHON) -m app serve --load examples
@@ -12,6 +12,13 @@ setup: $(READY)
 
 test: $(READY)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# The routes, the store and the commands, on the oldest libraries that pyproject.toml allows.
+test-oldest: $(READY)
+	$(PYTHON) .ci/oldest.py .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTHON) -m pytest -q -n auto --maxprocesses 4 \
+		-k "not uvicorn" tests/cli/test_commands.py tests/store/test_old_data.py \
+		$(addprefix tests/http/test_,application.py inference.py replay.py routes.py)
 
 # Fails, rather than skips, where there is no GPU.
 test-gpu: $(READY)

@@ -19,7 +19,7 @@ from app.wire import inference, native, safetensors
 from app.wire.documents import unreadable
 from app.wire.native import NativeForm
 from app.wire.replay import unknown_name
-from gpu.errors import Failure
+from gpu.errors import Code, Failure
 from gpu.pipeline.types import brief
 
 _REPLAY = re.compile(r"/v1/pipelines/([^/]+)/replay")
@@ -48,6 +48,8 @@ class Gate:
     def admit(self, head: Head) -> Admission:
         """Raises the refusal, if any. The answer depends on nothing else, so it may be kept."""
         self.access.check(head)
+        if "\0" in head.path:  # No route has one, and a file's name cannot.
+            raise Failure(Code.NotFound, f"there is no route {brief(head.path)}")
         coding = body_coding(head)
         if (head.method, head.path) == ("POST", "/v1/blobs"):
             return self._admit_blob(head, coding)

@@ -31,7 +31,13 @@ _INFERENCE_ERROR = {
 
 
 def describe(app: FastAPI, needs_token: bool, allows_faults: bool) -> dict[str, Any]:
-    api = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    api = get_openapi(
+        title=app.title,
+        version=app.version,
+        summary=app.summary,
+        routes=app.routes,
+        servers=app.servers,
+    )
     api["info"]["description"] = INTRODUCTION
     if not allows_faults:
         del api["paths"]["/v1/faults"]

@@ -43,14 +43,21 @@ class Builder:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._compiler.close()
 
-    async def build(self, name: str, digest: str, document: dict[str, Any]) -> Pipeline:
-        """Compiles a document for its devices. The caller must retire what it gets."""
+    async def build(
+        self, name: str, digest: str, document: dict[str, Any], shown: frozenset[str] = frozenset()
+    ) -> Pipeline:
+        """Compiles a document for its devices. The caller must retire what it gets.
+
+        The temporaries in `shown` become buffers, which an eager replay can return.
+        """
         scheduler, devices = self._scheduler, self._scheduler.devices
         positions = list(range(len(devices)))
         if isinstance(wanted := document.get("device"), str | int):
             positions = find_device(str(wanted), devices)
         kinds = {target_of(devices[at]): devices[at] for at in positions}
-        built = {target: await self._compile(document, info) for target, info in kinds.items()}
+        built = {
+            target: await self._compile(document, info, shown) for target, info in kinds.items()
+        }
         program = next(iter(built.values()))[0]
         positions.sort(key=lambda at: -scheduler.free_memory(at))
         state = StateLayout(program)
@@ -65,15 +72,17 @@ class Builder:
             slot_size=state.slot_size,
         )
         stored = StoredPipeline(name, digest, document, program.dims)
-        return Pipeline(stored, program, spec, scheduler)
+        return Pipeline(stored, program, spec, scheduler, shown)
 
     async def prepare_check(self, pipeline: Pipeline) -> None:
         """Sees that check mode has code for the software device, whatever the cards are."""
         if not self._scheduler.has_code(pipeline.handle, CHECKER):
-            _, pickled = await self._compile(pipeline.stored.document, CHECKER)
+            _, pickled = await self._compile(pipeline.stored.document, CHECKER, pipeline.shown)
             self._scheduler.add_code(pipeline.handle, CHECKER, pickled)
 
-    async def _compile(self, document: dict[str, Any], device: DeviceInfo) -> tuple[Program, bytes]:
+    async def _compile(
+        self, document: dict[str, Any], device: DeviceInfo, shown: frozenset[str]
+    ) -> tuple[Program, bytes]:
         def in_thread() -> tuple[Program, bytes]:
             program = build(
                 document,
@@ -83,6 +92,7 @@ class Builder:
                 blob_path=self._blobs.path,
                 max_nodes=self._settings.max_nodes,
                 max_depth=self._settings.max_depth,
+                shown=shown,
             )
             return program, pickle.dumps(program)
 

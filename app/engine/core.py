@@ -69,6 +69,11 @@ class Engine:
 
         The inputs must not change until the caller has the outcome.
         """
+        if request.outputs and request.options.mode != "graph":
+            shown = pipeline.program.temporaries.intersection(request.outputs) - pipeline.shown
+            if shown and request.options.mode != "profile":
+                spawn(self._replay_showing(pipeline, shown, request, caller))
+                return
         replay = Replay(pipeline, request, caller, self.queue, perf_counter_ns())
         try:
             self.queue.admit(replay, pipeline)
@@ -123,6 +128,18 @@ class Engine:
             replay.finish(elsewhere)
         except Exception as error:
             replay.finish(as_failure(error))
+
+    async def _replay_showing(
+        self, pipeline: Pipeline, shown: frozenset[str], request: ReplayRequest, caller: Caller
+    ) -> None:
+        """Fusion leaves no trace of a temporary, so a request for one runs a build of its own."""
+        try:
+            async with self.registry.rebuilt(pipeline.stored, shown) as variant:
+                variant.counters = pipeline.counters
+                self.replay(variant, request, caller)
+        except Exception as error:
+            pipeline.blame(failure := as_failure(error))
+            caller.finish(failure)
 
     async def _measure(self, pipeline: Pipeline, key: ShapeKey) -> ShapeEntry:
         shapes = pipeline.shapes

@@ -47,11 +47,18 @@ class Pipeline:
     """It is registered with the scheduler until it has been retired and its last user has gone."""
 
     def __init__(
-        self, stored: StoredPipeline, program: Program, spec: ProgramSpec, scheduler: Scheduler
+        self,
+        stored: StoredPipeline,
+        program: Program,
+        spec: ProgramSpec,
+        scheduler: Scheduler,
+        shown: frozenset[str],
     ) -> None:
         self.stored = stored
         self.name = stored.name
         self.program = program
+        self.shown = shown
+        """The temporaries that this build keeps, if it is not the one that is served."""
         self.handle = scheduler.register(spec)
         self.status = scheduler.program_status(self.handle)
         self.shapes = Shapes(program, self.handle)

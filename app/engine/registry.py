@@ -168,13 +168,20 @@ class Registry:
         if (current := self.loaded.get(name)) and current.stored.digest == digest:
             yield current
             return
-        document = (await self.stored_version(name, digest)).document
+        async with self.rebuilt(await self.stored_version(name, digest)) as pipeline:
+            yield pipeline
+
+    @asynccontextmanager
+    async def rebuilt(
+        self, stored: StoredPipeline, shown: frozenset[str] = frozenset()
+    ) -> AsyncIterator[Pipeline]:
+        """A build that is not served. It lasts until its last user has gone."""
         async with self._admitted():
-            pipeline = await self._builder.build(name, digest, document)
-            try:
-                yield pipeline
-            finally:
-                await pipeline.retire()
+            pipeline = await self._builder.build(stored.name, stored.digest, stored.document, shown)
+        try:
+            yield pipeline
+        finally:
+            await pipeline.retire()
 
     async def stored_version(self, name: str, digest: str) -> StoredPipeline:
         if (stored := await self._store.version(name, digest)) is None:

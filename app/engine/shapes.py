@@ -151,7 +151,7 @@ class Shapes:
         program = self._program
         buffers = tuple(sorted(set(wanted) - program.outputs.keys()))
         for name in buffers:
-            if name not in program.buffers:
+            if name not in program.buffers and name not in program.temporaries:
                 raise unknown_name("output", name, program.outputs)
             if not eager:
                 failure = misfit("outputs", "names of outputs", f"the buffer '{name}'")

@@ -54,8 +54,7 @@ _WIDTHS = {
 _MISREAD, _SAFELY = b"7.038531e-26", b"7.0385307e-26"
 _E, _N = b"en"  # Looking for one byte is far quicker than for a word.
 
-_QUOTED = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
-_BARE = (b"NaN", b"Infinity", b"-Infinity")
+_NON_FINITE = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 
 
 def decode_around_lists(
@@ -154,7 +153,7 @@ def read_number(text: bytes) -> object:
         return read_document(text)
 
 
-def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = _QUOTED) -> bytes:
+def write_tensor(array: Array) -> bytes:
     kind = array.dtype.kind
     if kind == "b":
         array = array.view(np.uint8) != 0  # A kernel may have stored any byte.
@@ -166,13 +165,13 @@ def write_tensor(array: Array, non_finite: tuple[bytes, bytes, bytes] = _QUOTED)
     if _N not in text:
         return text
     odd = array[~np.isfinite(array)]  # Each of these came out as null.
-    words = [non_finite[i] for i in np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2)).tolist()]
+    words = [_NON_FINITE[i] for i in np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2)).tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
 
 
 def write_flat(array: Array) -> bytes:
-    """A tensor as the inference protocol spells it: one list, with a bare NaN or Infinity."""
-    return write_tensor(array.ravel(), _BARE)
+    """A tensor as the inference protocol spells it, in one list."""
+    return write_tensor(array.ravel())
 
 
 @lru_cache(1024)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import orjson
 import pytest
 
 from app.wire.inference import DATATYPES
@@ -191,3 +192,10 @@ def test_a_raw_request_is_the_one_input(stock):
     assert raw("http-axpy", np.float32([1, 2])).content.endswith(np.float32([3, 5]).tobytes())
     for model, array in ("http-matrix", matrix[:4]), ("http-echo", matrix):
         assert raw(model, array).json()["code"] == "Validation"
+
+
+def test_a_strict_parser_reads_values_that_are_not_finite(stock):
+    """KServe's client has one, and hands the list to NumPy."""
+    body = json.dumps({"inputs": [{**X, "data": [float("nan"), -float("inf")]}]})
+    [y] = orjson.loads(stock.http.post(INFER, content=body).content)["outputs"]
+    np.testing.assert_array_equal(np.array(y["data"], np.float32), [np.nan, -np.inf])

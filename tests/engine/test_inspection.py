@@ -1,4 +1,4 @@
-"""A profile names the slow step, and changes nothing."""
+"""Looking inside a pipeline: a profile names the slow step, and eager mode shows any value."""
 
 import json
 import subprocess
@@ -55,3 +55,25 @@ def test_the_command_prints_a_table(tmp_path):
     header, first, *_ = done.stderr.splitlines()
     assert (header.split()[-2:], first.split()[-3:]) == (["Step", "Work"], ["3", "slow", "dawdle"])
     assert json.loads(done.stdout)["outputs"] == {"y": [2]}
+
+
+def test_an_eager_replay_returns_any_temporary(server):
+    steps = [
+        {"compute": f"{target} = {value}"}
+        for target, value in [("t", "x * 2"), ("u", "t + s"), ("y", "u + 1"), ("s", "s + 1")]
+    ]
+    tensors = {
+        "inputs": {"x": "int32[n]"},
+        "outputs": {"y": "int32[n]"},
+        "state": {"s": "int32[1]"},
+    }
+    name = server.submit({"name": "temporaries", **tensors, "steps": steps})
+    assert server.replay(name, {"x": [1, 2]})["outputs"] == {"y": [3, 5]}
+    for mode in "check", "eager":
+        reply = server.replay(name, {"x": [1, 2]}, mode=mode, outputs=["t", "u", "y"])
+        assert reply["outputs"] == {"t": [2, 4], "u": [3, 5], "y": [4, 6]}
+    assert server.replay(name, {"x": [1]}, if_version=2)["outputs"] == {"y": [5]}
+    assert (
+        "eager" in problem(server.post(name, {"x": [1]}, outputs=["t"]), "InvalidParameter")["hint"]
+    )
+    problem(server.post(name, {"x": [1]}, mode="eager", outputs=["v"]), "InvalidParameter")
