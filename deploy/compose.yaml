@@ -33,7 +33,7 @@ services:
     depends_on:
       postgres:
         condition: service_healthy
-    # The drain, then time to save state. State that is not saved by then is lost.
+    # The drain, then time to save state.
     stop_grace_period: 2m
     restart: unless-stopped
 

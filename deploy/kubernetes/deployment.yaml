@@ -11,7 +11,7 @@ spec:
       maxUnavailable: 1
   template:
     spec:
-      # The pause below, the drain, then time to save state. What is not saved by then is lost.
+      # The pause below, the drain, then time to save state. Sessions not saved by then are lost.
       terminationGracePeriodSeconds: 120
       # A link to our own Service would set GRAPHREEL_PORT to a URL.
       enableServiceLinks: false
@@ -54,6 +54,8 @@ spec:
               cpu: "3"
               memory: 16Gi
             limits:
+              # Above --pinned-limit, --max-in-flight and --compile-memory together (13 GiB), since
+              # reaching it kills the whole container.
               memory: 16Gi
               nvidia.com/gpu: 1
           startupProbe:
@@ -81,12 +83,16 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: blobs, mountPath: /blobs}
+            - {name: data, mountPath: /var/lib/graphreel}
             - {name: cache, mountPath: /var/cache/graphreel}
             - {name: tmp, mountPath: /tmp}
             - {name: token, mountPath: /secrets, readOnly: true}
       volumes:
         - name: blobs
           persistentVolumeClaim: {claimName: graphreel-blobs}
+        # The state of open sessions. It outlasts a restart of the container, though not the pod.
+        - name: data
+          emptyDir: {}
         - name: cache
           emptyDir: {sizeLimit: 4Gi}
         - name: tmp

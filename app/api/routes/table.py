@@ -11,6 +11,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from app.api.problems import not_allowed
 from app.api.routes import blobs, failures, inference, pipelines, replays, state, system, versions
@@ -22,11 +23,20 @@ _DASHBOARD = Path(__file__).parent.parent / "dashboard"
 _TOPICS = (pipelines, replays, versions, state, blobs, failures, system, inference)
 
 
+class _Revalidated(StaticFiles):
+    """Or after an upgrade a browser may mix old modules with new."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["cache-control"] = "no-cache"
+        return response
+
+
 def add_routes(app: FastAPI) -> None:
     for topic in _TOPICS:
         app.include_router(topic.router, dependencies=[Depends(refuse_extras)])
     app.add_api_route("/", _dashboard, methods=["GET", "HEAD"], include_in_schema=False)
-    app.mount("/static", StaticFiles(directory=_DASHBOARD))
+    app.mount("/static", _Revalidated(directory=_DASHBOARD))
     app.exception_handler(HTTPException)(_raise_no_route)
     app.exception_handler(RequestValidationError)(_raise_invalid_parameter)
 
