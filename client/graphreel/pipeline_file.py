@@ -100,7 +100,7 @@ def _weight_files(model: Path) -> dict[str, Path]:
 
 def _references(pipeline: PipelineFile, holder: object, *keys: str) -> Iterator[tuple[str, Path]]:
     """The members, of those named or else of all, that are {"file": ...}."""
-    for key, value in _members(holder).items():
+    for key, value in list(_members(holder).items()):
         if (key in keys or not keys) and list(_members(value)) == ["file"]:
             if not isinstance(value["file"], str):
                 raise UnreadableFile(f"{pipeline.path}: the `file` of `{key}` must be a path")

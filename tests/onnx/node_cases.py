@@ -1,5 +1,6 @@
 """Runs the node tests of the `onnx` package through a server, many to a model."""
 
+import copy
 import itertools
 import tempfile
 import warnings
@@ -128,8 +129,20 @@ def _refusal(case):
     return None
 
 
+def _prefixed(graph, prefix):
+    """`onnx.compose` would miss the outer names that a nested graph reads."""
+    for named in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        named.name = prefix + named.name
+    for node in graph.node:
+        for names in node.input, node.output:
+            names[:] = [name and prefix + name for name in names]
+        for attribute in node.attribute:
+            _prefixed(attribute.g, prefix)
+    return graph
+
+
 def _run_pack(server, cases):
-    graphs = [onnx.compose.add_prefix_graph(case.model.graph, f"{case.name}/") for case in cases]
+    graphs = [_prefixed(copy.deepcopy(case.model.graph), f"{case.name}/") for case in cases]
     parts = (
         list(itertools.chain.from_iterable(getattr(graph, part) for graph in graphs))
         for part in ("node", "input", "output", "initializer")
