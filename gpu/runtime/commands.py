@@ -114,8 +114,9 @@ class CommandHandler:
             self._buffers.pop(key).close()
 
     def _save(self, command: messages.SaveState) -> None:
-        buffer = self._buffers.get((command.program, command.state))
-        if buffer and buffer.stamp == command.stamp:
+        """If the state was saved already, the buffer may be running another session by now."""
+        if stamp_at(self.context.arena.memory, command.slot) != command.stamp:
+            buffer = self._buffers.get((command.program, command.state))
+            if not buffer or buffer.stamp != command.stamp:
+                raise state_lost()
             buffer.save(command.slot)
-        elif stamp_at(self.context.arena.memory, command.slot) != command.stamp:
-            raise state_lost()

@@ -16,9 +16,11 @@ from gpu.errors import Code
 from gpu.pipeline.plan import PIECE
 from gpu.runtime.commit_kernels import COMMIT_KERNELS, MARKS_A_THREAD, THREADS_A_PIECE
 from gpu.runtime.context import Context
-from gpu.runtime.own_kernels import BLOCK
 from gpu.runtime.state_slot import COUNT_AT, DATA_AT, StateLayout
 from gpu.runtime.translate import failing_as
+
+_MOST_SENDERS = 8192
+"""Threads, which have 128 KiB on the way at once: about what the bus holds."""
 
 
 class Commit:
@@ -83,7 +85,7 @@ class Commit:
         layout = self._layout
         name, threads = "send_all", layout.most_changes * THREADS_A_PIECE
         if layout.marked or layout.compared:
-            name, threads = "send_any", min(threads, self._driver.info.multiprocessors * BLOCK)
+            name, threads = "send_any", min(threads, _MOST_SENDERS)
         state = self._block + DATA_AT, layout.size // PIECE - 1
         targets = slot + COUNT_AT, slot + layout.pieces_at, slot + layout.contents_at
         return self._kernels.launch(name, threads, *state, *self._list(), *targets)

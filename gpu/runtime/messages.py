@@ -186,6 +186,13 @@ class Located:
 
 
 @dataclass(frozen=True)
+class Released:
+    """A replay was held back for a quiet moment, and starts only now."""
+
+    lane: int
+
+
+@dataclass(frozen=True)
 class Failed:
     lane: int
     failure: Failure

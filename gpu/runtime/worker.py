@@ -18,13 +18,23 @@ from gpu.runtime.commands import CommandHandler
 from gpu.runtime.context import Context
 from gpu.runtime.copy_kernels import CopyKernels
 from gpu.runtime.lane import GraphLane
-from gpu.runtime.messages import FINISHED, START, STATELESS, Failed, StateMove, WorkerSettings
+from gpu.runtime.messages import (
+    FINISHED,
+    START,
+    STATELESS,
+    Failed,
+    Released,
+    StateMove,
+    WorkerSettings,
+)
 from gpu.runtime.quiescer import Quiescer, remaining
 from gpu.runtime.translate import failing_as, out_of_resources, poisons_context, translate
 
 _SPIN_NS = 200_000
 """How long to poll before sleeping. Waking a process costs more than a small replay."""
 _LONGEST_NAP = 0.002
+_WORTH_TELLING_NS = 10_000_000
+"""A longer hold must not count towards the replay's time limit."""
 
 
 def serve(
@@ -131,6 +141,8 @@ class _Replayer:
             if self._quiescer.holds(self._lanes[number].launch_ns * launches, now - came, busy_for):
                 self._held.append(replay)
             else:
+                if now - came > _WORTH_TELLING_NS:
+                    self._builder.send(Released(number))
                 self._start(number, launches, move)
         return len(self._held) < len(held)
 
