@@ -41,7 +41,7 @@ def test_every_store_survives_the_worker(serve):
     state = STATE | {"g": "float32[99, 50]"}
     name = server.submit(pipeline(INPUTS, {}, *PARTIAL.values(), loop, state=state))
     expected = {key: np.zeros((99, 50 if key == "g" else 301), np.float32) for key in state}
-    for k, m in (0, 298), (57, 61), (13, 130):
+    for k, m in (0, 298), (57, 61), (14, 8):  # The last ends with a run across two pieces.
         inputs = {"k": np.int32(k), "x": np.float32(rng.integers(1, 9, m))}
         inputs["w"] = np.float32(rng.integers(1, 9, (40, 301)))
         replay(server, name, inputs)
