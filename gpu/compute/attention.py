@@ -5,7 +5,7 @@ It looks at the arithmetic, so a softmax that is written out is found as well as
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
@@ -25,9 +25,10 @@ from gpu.compute.values import (
     View,
     alike,
     is_hidden,
+    permuted,
     substitute,
 )
-from gpu.compute.views import permuted, reshaped
+from gpu.compute.views import reshaped
 from gpu.pipeline.expressions import ONE
 from gpu.pipeline.types import is_float
 
@@ -46,7 +47,7 @@ def fuse_attention(tasks: Sequence[Task], catalogue: Catalogue) -> list[Task]:
     tasks = list(tasks)
     writes: dict[str, list[int]] = defaultdict(list)
     relaid: dict[str, Value] = {}
-    found = False
+    stores, found = Counter(task.tensor for task in tasks), False
     for place, task in enumerate(tasks):
         if (task.value.reads | task.target.reads) & relaid.keys():
             target, value = (
@@ -63,7 +64,7 @@ def fuse_attention(tasks: Sequence[Task], catalogue: Catalogue) -> list[Task]:
                 pass
             else:
                 found = True
-                if view := _in_reading_order(task, tasks, place, catalogue):
+                if view := _in_reading_order(task, tasks, place, stores, catalogue):
                     relaid[task.tensor] = view
                     task = task._replace(tensor=min(view.reads), target=view)
                 tasks[place] = task
@@ -196,18 +197,16 @@ def _adds_last_axis(value: Value) -> bool:
 
 
 def _in_reading_order(
-    task: Task, tasks: Sequence[Task], place: int, catalogue: Catalogue
+    task: Task, tasks: Sequence[Task], place: int, stores: Counter[str], catalogue: Catalogue
 ) -> Value | None:
     """A new place for a result whose heads are joined next, so that joining them moves nothing."""
     rank = task.value.rank
+    if task.tensor in catalogue.lasting or stores[task.tensor] > 1:
+        return None
     for reader in tasks[place + 1 : place + _LOOK_AHEAD]:
         for view in _views_of(task.tensor, reader.value):
             order = [pick.axis for pick in view.picks if pick.axis is not None]
             if sorted(order) == list(range(rank)) and order[-1] == rank - 1 == view.rank - 1:
-                if task.tensor in catalogue.lasting or any(
-                    later.tensor == task.tensor for later in tasks[place + 1 :]
-                ):
-                    return None
                 shape = tuple(task.value.shape[order.index(axis)] for axis in range(rank))
                 return permuted(catalogue.temporary(task.value.dtype, shape), order)
     return None

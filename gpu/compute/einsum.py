@@ -12,8 +12,8 @@ from gpu.compute.elementwise import apply, fit_size, same_size
 from gpu.compute.sizes import elements, is_unit
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
-from gpu.compute.values import Pick, Value, View
-from gpu.compute.views import permuted, reshaped
+from gpu.compute.values import Pick, Value, View, permuted
+from gpu.compute.views import reshaped
 from gpu.pipeline.expressions import ONE
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from functools import cache, partial
-from types import NoneType
+from collections.abc import Mapping
 
 import numpy as np
 
 from gpu.compute import views
+from gpu.compute.arguments import as_integer, as_size, as_tensor, as_tensors, call
 from gpu.compute.collectives import matmul
 from gpu.compute.elementwise import apply, cast
 from gpu.compute.functions import FUNCTIONS
@@ -20,13 +18,12 @@ from gpu.compute.operators import OPERATORS, operate
 from gpu.compute.shaping import swapaxes, transpose
 from gpu.compute.sizes import elements
 from gpu.compute.sorting import Top
-from gpu.compute.squeezing import after_elementwise, after_function, after_product, require_kept
+from gpu.compute.squeezing import after_elementwise, after_product, require_kept
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
 from gpu.compute.values import (
     FLOAT64,
     INT64,
-    Literal,
     Load,
     ScalarInput,
     Value,
@@ -36,7 +33,6 @@ from gpu.compute.values import (
 )
 from gpu.errors import Code, Failure
 from gpu.pipeline.expressions import (
-    Expression,
     maximum,
     minimum,
     symbol,
@@ -75,18 +71,18 @@ _CONSTANTS: Mapping[str, object] = {
 
 
 def tensor_of(trace: Trace, node: ast.expr) -> Value:
-    return _tensor(_evaluate(trace, node))
+    return as_tensor(_evaluate(trace, node))
 
 
 def tensors_of(trace: Trace, node: ast.expr, count: int) -> tuple[Value, ...]:
     found = _evaluate(trace, node)
     if not isinstance(found, tuple) or len(found) != count:
         raise LoweringError(f"the right side is not {count} tensors")
-    return _tensors(found)
+    return as_tensors(found)
 
 
 def look_up(trace: Trace, name: str) -> Value:
-    return _tensor(_look_up(trace, name))
+    return as_tensor(_look_up(trace, name))
 
 
 def subscripted(trace: Trace, value: Value, node: ast.expr) -> Value:
@@ -96,11 +92,11 @@ def subscripted(trace: Trace, value: Value, node: ast.expr) -> Value:
         if isinstance(item, ast.Slice):
             bounds = (b and _evaluate(trace, b) for b in (item.lower, item.upper, item.step))
             subscripts.append(
-                views.Slice(*(None if b is None else _size(trace, b) for b in bounds))
+                views.Slice(*(None if b is None else as_size(trace, b) for b in bounds))
             )
         else:
             found = _evaluate(trace, item)
-            subscripts.append(found if found is None or found is ... else _tensor(found))
+            subscripts.append(found if found is None or found is ... else as_tensor(found))
     require_kept(
         trace, *(each for each in subscripts if isinstance(each, Value) and len(subscripts) > 1)
     )
@@ -138,12 +134,12 @@ def _dispatch(trace: Trace, node: ast.expr) -> object:
             found = _evaluate(trace, owner)
             if isinstance(found, Top) and name in Top._fields:
                 return getattr(found, name)
-            return _attribute(trace, _tensor(found), name)
+            return _attribute(trace, as_tensor(found), name)
         case ast.Subscript(value=owner, slice=item):
             found = _evaluate(trace, owner)
             if isinstance(found, tuple):
-                return found[views.axis_of(_integer(_evaluate(trace, item)), len(found))]
-            return subscripted(trace, _tensor(found), item)
+                return found[views.axis_of(as_integer(_evaluate(trace, item)), len(found))]
+            return subscripted(trace, as_tensor(found), item)
         case ast.Call():
             return _call(trace, node)
         case ast.BoolOp() | ast.UnaryOp() | ast.Compare():
@@ -257,7 +253,7 @@ def _call(trace: Trace, node: ast.Call) -> object:
     wanted = OPERATIONS[name].ufunc.nin if name in OPERATIONS else 1
     if keywords or len(arguments) != wanted:
         raise LoweringError(f"{name} takes {('one argument', 'two arguments')[wanted - 1]}")
-    values = list(map(_tensor, arguments))
+    values = list(map(as_tensor, arguments))
     if name not in _TYPES:
         return after_elementwise(trace, apply(trace, name, *values), *values)
     if name == "int" and values[0].weak and values[0].dtype == INT64:
@@ -296,111 +292,8 @@ def _call_function(
     trace: Trace, name: str, arguments: list[object], keywords: dict[str, object]
 ) -> object:
     if name in ("min", "max") and len(arguments) > 1 and _are_sizes(arguments):
-        sizes = (_size(trace, argument) for argument in arguments)
+        sizes = (as_size(trace, argument) for argument in arguments)
         return count(minimum(*sizes) if name == "min" else maximum(*sizes))
     if name in ("reshape", "transpose") and len(arguments) > 2:
         arguments = [arguments[0], tuple(arguments[1:])]
-    signature = _signature(name)
-    try:
-        given = signature.bind(trace, *arguments, **keywords).arguments
-    except TypeError as error:
-        raise LoweringError(f"{name}: {error}") from None
-    converted = {}
-    for parameter, argument in list(given.items())[1:]:
-        declared = signature.parameters[parameter]
-        kind, _, other = declared.annotation.partition(" | ")
-        kind = "Values" if declared.kind is declared.VAR_POSITIONAL else kind
-        as_it_is = (other, type(argument)) in (("None", NoneType), ("str", str))
-        try:
-            converted[parameter] = argument if as_it_is else _read(trace, kind, argument)
-        except LoweringError as error:
-            raise LoweringError(f"'{parameter}' of {name}: {error}") from None
-    bound = inspect.BoundArguments(signature, given | converted)
-    return after_function(trace, name, FUNCTIONS[name](*bound.args, **bound.kwargs), converted)
-
-
-@cache
-def _signature(name: str) -> inspect.Signature:
-    return inspect.signature(FUNCTIONS[name])
-
-
-def _tensor(argument: object) -> Value:
-    if not isinstance(argument, Value):
-        remedy = "; declare a list as a constant" if isinstance(argument, tuple) else ""
-        raise LoweringError(f"expected a tensor or a number{remedy}")
-    return argument
-
-
-def _tensors(argument: object) -> tuple[Value, ...]:
-    if not isinstance(argument, tuple) or not argument:
-        raise LoweringError("expected a list of tensors")
-    return tuple(map(_tensor, argument))
-
-
-def _size(trace: Trace, argument: object) -> Expression:
-    if not isinstance(argument, Value) or argument.exact is None:
-        raise LoweringError("expected an integer made of numbers, dims and integer scalars")
-    return trace.exact(argument)
-
-
-def _integer(argument: object) -> int:
-    if not isinstance(argument, Value) or not argument.exact or argument.exact.constant is None:
-        raise LoweringError("expected a fixed integer")
-    return argument.exact.constant
-
-
-def _flag(argument: object) -> bool:
-    if not isinstance(argument, Literal):
-        raise LoweringError("expected True or False")
-    return bool(argument.number)
-
-
-def _text(argument: object) -> str:
-    if not isinstance(argument, str):
-        raise LoweringError("expected text in quotes")
-    return argument
-
-
-def _factor(argument: object) -> float:
-    if not isinstance(argument, Literal) or not 0 < argument.number < 1 << 20:
-        raise LoweringError("expected a fixed number above 0")
-    return float(argument.number)
-
-
-def _pads(trace: Trace, argument: object) -> object:
-    """As NumPy reads them: one width, one pair, or a pair for each axis."""
-    given = argument if isinstance(argument, tuple) else (argument,)
-    pairs = [each for each in given if isinstance(each, tuple)] or [given]
-    if any(len(pair) not in (1, 2) for pair in pairs) or (
-        pairs != [given] and len(pairs) < len(given)
-    ):
-        raise LoweringError("expected a width, a pair of widths, or a pair for each axis")
-    return tuple((_size(trace, pair[0]), _size(trace, pair[-1])) for pair in pairs)
-
-
-def _dtype(argument: object) -> object:
-    if not any(argument is dtype for dtype in DTYPES.values()):
-        raise LoweringError("expected a type, such as float32")
-    return argument
-
-
-def _each(convert: Callable[[object], object]) -> Callable[[object], object]:
-    return lambda given: tuple(map(convert, given if isinstance(given, tuple) else [given]))
-
-
-def _read(trace: Trace, annotation: str, argument: object) -> object:
-    """An argument, as the annotation of its parameter asks for it."""
-    readers: Mapping[str, Callable[[object], object]] = {
-        "Value": _tensor,
-        "Values": _tensors,
-        "Expression": partial(_size, trace),
-        "Shape": _each(partial(_size, trace)),
-        "int": _integer,
-        "Axes": _each(_integer),
-        "bool": _flag,
-        "DType": _dtype,
-        "str": _text,
-        "Factors": _each(_factor),
-        "Pads": partial(_pads, trace),
-    }
-    return readers[annotation](argument)
+    return call(trace, name, arguments, keywords)

@@ -1,6 +1,6 @@
 """Every function that is more than one of `OPERATIONS`.
 
-The annotations of each are also what `evaluate` checks and converts a call's arguments by.
+The annotations of each are also what `arguments` checks and converts a call's arguments by.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from gpu.compute.elementwise import (
     where,
 )
 from gpu.compute.gathering import GATHERING
+from gpu.compute.layers import LAYERS
 from gpu.compute.random import RANDOM
 from gpu.compute.resampling import RESAMPLING
 from gpu.compute.shaping import SHAPING
@@ -29,7 +30,6 @@ from gpu.compute.values import (
     count,
 )
 from gpu.compute.views import axis_of
-from gpu.compute.windows import WINDOWS
 from gpu.pipeline.expressions import Expression, cdiv, clog2
 from gpu.pipeline.types import DType
 
@@ -70,7 +70,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_not": _logical_not,
     **COLLECTIVES,
     **SHAPING,
-    **WINDOWS,
+    **LAYERS,
     **RESAMPLING,
     **SORTING,
     **GATHERING,

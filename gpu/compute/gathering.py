@@ -27,8 +27,9 @@ from gpu.compute.values import (
     View,
     count,
     number,
+    permuted,
 )
-from gpu.compute.views import axis_of, checked_ids, permuted, reshaped, stretched
+from gpu.compute.views import axis_of, checked_ids, reshaped, stretched
 from gpu.pipeline.expressions import ONE, ZERO, Expression, minimum
 from gpu.pipeline.types import is_integer
 

@@ -63,7 +63,8 @@ class Launches:
             with blaming(stage.statement.step, stage.statement.text):
                 if isinstance(stage.kernel, Product):
                     launched, done = self._product(stage, norm, following)
-                    steps, norm = steps + launched, None
+                    steps += launched
+                    norm = None
                     continue
                 if (
                     isinstance(stage.kernel, Rows)

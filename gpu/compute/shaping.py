@@ -30,8 +30,9 @@ from gpu.compute.values import (
     View,
     count,
     number,
+    permuted,
 )
-from gpu.compute.views import Slice, axes_of, axis_of, permuted, reshaped
+from gpu.compute.views import Slice, axes_of, axis_of, reshaped
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, maximum, product
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import DType
