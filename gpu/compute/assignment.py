@@ -59,10 +59,7 @@ def run(
                 _store(trace, _whole_target(trace, name, value), value)
             elif used:
                 left[name] = used
-                if len(value.reads) > 1:
-                    trace.catalogue.pass_on_kept_axes(value, value := trace.finish_product(value))
-                shared = used > 1 and len(value.reads) > 1 and not value.is_view
-                trace.bind(name, trace.spill_in_order(value) if shared else value)
+                trace.bind(name, trace.keep(value, used))
             if is_local and statement in shown:
                 _show(trace, name, value if target is None else _whole(target))
             if rows:

@@ -122,7 +122,10 @@ def generated_forms(kernel: Product, catalogue: Catalogue) -> list[tuple[Express
     fitting = (at_most(blocks(small, height), crowded), small)
     if kernel.first.windows:  # These stay with us at any size.
         square = at_most(blocks(_SQUARE, height), 2 * crowded), _SQUARE
-        return _reachable([fitting, square, (ONE, _TALL)])
+        # Few places and a long sum, as in last layers, would leave the GPU idle.
+        is_long = (kernel.depth.constant or 0) > 4096
+        idle = at_most(blocks(small, height), busy // 3) if is_long else ZERO
+        return _reachable([(idle, _SLIM), fitting, square, (ONE, _TALL)])
     if crowded * small.rows * small.columns * (kernel.depth.constant or 0) >= LARGE_WITH_FUSED_WORK:
         return _reachable([*forms, (ONE, small)])  # cuBLAS takes over before these crowd the GPU.
     return _reachable([*forms, fitting, (ONE, _SQUARE)])

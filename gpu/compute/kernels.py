@@ -340,6 +340,9 @@ class Factor(NamedTuple):
 class Tiles(Kernel):
     """A batch of matrices made in tiles, with the elementwise work before and after."""
 
+    total: Term
+    """An element of the result, before any work on it."""
+
     def __init__(self, shape: Shape, depth: Expression) -> None:
         super().__init__()
         self.shape, self.depth = shape, depth
@@ -355,7 +358,8 @@ class Tiles(Kernel):
         if self.tasks:
             return self._follow(task, body, at, self.shape)
         self._read_operands(body)
-        return self._store(task, body, at, body.element(Total(task.value.dtype, ()), ()))
+        self.total = body.element(Total(task.value.dtype, ()), ())
+        return self._store(task, body, at, self.total)
 
     def _read_operands(self, body: Body) -> None:
         raise NotImplementedError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu.compute.fusion import fuse
-from gpu.compute.kernels import Factor, Product, Rows, Store
+from gpu.compute.kernels import Factor, Product, Rows
 from gpu.compute.sizes import elements
 from gpu.compute.stages import Stage, live_stages
 from gpu.compute.terms import Element, Index, strides_of
@@ -83,9 +83,8 @@ class LibraryCall:
     def _direct_target(self, stage: Stage) -> Matrix | None:
         """Where cuBLAS can store the result, if storing it is all that is left to do."""
         kernel = self._kernel
-        total: Store = kernel.stores[kernel.tasks[0].tensor]
         (tensor, store), *others = stage.stores.items()
-        if others or store.term is not total.term or tensor in stage.loads:
+        if others or store.term is not kernel.total or tensor in stage.loads:
             return None
         if self._catalogue.tensors[tensor].dtype != kernel.first.dtype:
             return None

@@ -213,7 +213,7 @@ class Trace:
     def exact(self, value: Value) -> Expression:
         """An integer that the host knows. Scalars would wrap around in NumPy, so they must not."""
         assert value.exact is not None
-        if isinstance(value, Apply) and not value.weak:
+        if isinstance(value, Apply) and value.dtype in INTEGER_RANGES:
             low, high = map(integer, INTEGER_RANGES[value.dtype])
             self.require(value.exact, low, high, f"{value.exact}, as {value.dtype.name},")
         pending = list(value.children())
@@ -273,6 +273,13 @@ class Trace:
         follows_kernel = any(map(is_hidden, value.reads))
         costly = follows_kernel or value.weight > MAX_WEIGHT // 4
         return self.spill(value) if costly and not value.is_view else value
+
+    def keep(self, value: Value, uses: int) -> Value:
+        """Prepares a value that will be used so many times. It is stored where that saves work."""
+        if len(value.reads) > 1:
+            self.catalogue.pass_on_kept_axes(value, value := self.finish_product(value))
+        shared = uses > 1 and len(value.reads) > 1 and not value.is_view
+        return self.spill_in_order(value) if shared else value
 
     def finish_product(self, value: Value) -> Value:
         """Stores elementwise work on a product, while the product's own kernel can still do it."""

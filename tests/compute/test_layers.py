@@ -43,6 +43,11 @@ def test_large_convolutions(server, dtype, side, form):
     assert form in kernels(server, name)
 
 
+def test_a_convolution_with_few_places_and_a_long_sum(server):
+    inputs, constants = {"x": "float16[n, 512, 3, 4]"}, {"k": "float16[24, 512, 3, 3]"}
+    check(server, inputs, ["conv2d(x, k, padding=1)"], [{"n": 2}], whole=True, constants=constants)
+
+
 def test_a_residual_block_is_a_kernel_for_each_convolution(server):
     lines = [
         "w = k.transpose(0, 3, 1, 2)",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compute.checking import check, kernels, pipeline, replay
+from tests.compute.test_programs import others_read
 
 TENSOR_CORES, FEW_ROWS, PLAIN = "matmul_tensor_cores", "matmul_few_rows", "matmul"
 NORM = "{0}(({1} - mean({1}, -1, keepdims=True)) / sqrt(var({1}, -1, keepdims=True) + 1e-5))"
@@ -135,6 +136,12 @@ def test_what_cublas_reads_in_place_and_what_is_copied_for_it(server, line, besi
     assert sorted(kernels(server, name)) == ["cublas", *["elementwise"] * beside]
 
 
+def test_a_result_that_is_changed_where_it_lies(server):
+    lines = ["t = a @ a", "t[:] = t * 2", "r0 = t"]
+    name = check(server, {"a": "float32[n, n]"}, lines, [{"n": 9}, {"n": 160}], whole=True)
+    assert kernels(server, name) == ["cublas", "elementwise"]
+
+
 def test_products_in_place_and_in_loops(server):
     inputs = {"x": "float32[n, n]", "w": "float32[2, n, n]"}
     body = "y[i] = sign(x @ w[i]); x = sign(x @ x); y[i, : i + 5] += x[: i + 5] @ w[1 - i]"
@@ -227,3 +234,32 @@ def test_a_norm_joins_weights_on_the_left(server):
         server, {"x": "float32[200]"}, lines, [{}], exact=False, constants={"w": "float32[90, 200]"}
     )
     assert kernels(server, name) == [FEW_ROWS]
+
+
+CHAINED = [
+    *("{t} = sign({a} @ w)", "{t} = sign({a} @ w + {b})", "{t} = {a} @ sign(w.T) % 3 - {b}"),
+    *("{t} = sign({a} - max({a}, -1, keepdims=True) + 1)", "{t} = sign({a}[::-1] - {b})"),
+    "{t} = sign({a} * {b} + sum({a}, -1, keepdims=True) % 2)",
+    *("{t} = {a} @ w; {t}[1:] = {t}[:-1]; {t} = sign({t})", "{a}[:, 0] = sign({b} @ w)[:, 1]"),
+    *("{t} = sign(({a}[:3] @ w)[1] + {b})", "{a}[:] = sign({a} @ w)"),
+]
+
+
+def random_chain(seed):
+    """Products, work along their rows, and stores in place, on numbers that stay small."""
+    rng, names, lines = random.Random(seed), ["x", "z"], []
+    for number in range(7):
+        target = rng.choice([f"t{number}", f"t{number}", rng.choice(names)])
+        a, b = rng.choice(names[-2:]), rng.choice(names)
+        lines += rng.choice(CHAINED).format(t=target, a=a, b=b).split("; ")
+        names += [target] * (lines[-1].startswith(f"{target} =") and target not in names)
+    unread = [name for name in names if not any(name in others_read(line) for line in lines)]
+    results = dict.fromkeys([*unread, names[-1], "x"])
+    return lines + [f"r{place} = {name}" for place, name in enumerate(results)]
+
+
+@pytest.mark.parametrize(("seed", "dtype"), [(0, "float32"), (1, "float32"), (2, "float16")])
+def test_random_chains_of_products_and_norms(server, seed, dtype):
+    inputs, constants = dict.fromkeys("xz", f"{dtype}[n, 72]"), {"w": f"{dtype}[72, 72]"}
+    requests = [{"n": n} for n in (3, 40, 410)]
+    check(server, inputs, random_chain(seed), requests, whole=True, constants=constants)
