@@ -29,7 +29,7 @@ from bench.load import Reading, Request, run_load
 from bench.measure import Samples, compare, in_seconds, print_table, take_turns
 from gpu.errors import in_bytes
 from gpu.pipeline.types import Array
-from tests.harness import AXPY, Server, eventually
+from tests.harness import AXPY, PlainUvicorn, Server, eventually
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 OURS, NATIVE = "graphreel", "native"
@@ -55,7 +55,7 @@ def rows_of(*sizes: tuple[int, bool]) -> list[Row]:
 
 
 GOAL_ROWS = rows_of((16, False), (1000, False), (1024, True), (1 << 20, True))
-NEARBY_ROWS = rows_of((40, False), (1500, False), (2500, True), (1_500_000, True))
+NEARBY_ROWS = rows_of((24, False), (1500, False), (2500, True), (1_500_000, True))
 
 
 def send(request: Request) -> httpx.Response:
@@ -192,6 +192,16 @@ class Bench:
             table.append([case, p99.show(in_seconds), longest.show(in_seconds)])
         print_table("One pipeline's latency", ["Case", "p99", "Longest"], table)
 
+    def through_asgi(self) -> None:
+        with tempfile.TemporaryDirectory() as folder, PlainUvicorn(folder) as plain:
+            plain.submit({"name": OURS, **AXPY})
+            urls, table = {"graphreel serve": self.server.url, "uvicorn": plain.url}, []
+            for row in GOAL_ROWS[1], GOAL_ROWS[-1]:
+                requests = {name: inference_request(url, OURS, row) for name, url in urls.items()}
+                readings = self.race(requests, row.connections).values()
+                table.append([row, *(Samples([r.rate for r in each]).show() for each in readings)])
+        print_table("The two ways in, req/s", ["Request", *urls], table)
+
     def many_pipelines(self) -> None:
         row = GOAL_ROWS[1]
         names = [self.server.submit({**AXPY, "name": f"turn-{i}"}) for i in range(100)]
@@ -281,7 +291,7 @@ def new_pipeline(server: Server) -> None:
 
 
 def main() -> None:
-    parts = ("goal", "nearby", "compile", "pipelines", "new", "start")
+    parts = ("goal", "nearby", "asgi", "compile", "pipelines", "new", "start")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rows", nargs="+", type=int, choices=range(8), default=range(8))
@@ -299,6 +309,8 @@ def main() -> None:
             bench.against_triton(
                 "Nearby sizes", [NEARBY_ROWS[i] for i in chosen.rows], native=False
             )
+        if "asgi" in chosen.only:
+            bench.through_asgi()
         if "compile" in chosen.only:
             bench.beside_a_compile()
         if "new" in chosen.only:
