@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpu.driver.interface import DriverError, Memcpy
 from gpu.errors import Code
-from gpu.pipeline.plan import Block, Conditional, Copy, Home, Node, Op, Product, Values
+from gpu.pipeline.plan import Block, Conditional, Copy, Home, Launch, Node, Op, Product, Values
 from gpu.runtime.captions import place_of, site_of
 from gpu.runtime.contents import size_of
 from gpu.runtime.lane import Lane
@@ -85,7 +85,10 @@ class EagerLane(Lane):
     def _check_node(self, node: Node, op: Op) -> None:
         run = partial(self._run_node, node, op)
         made_nan = self._nans.watch(node, op, run) if self._nans else run()
+        generated = isinstance(op, Launch) and op.statement is not None
         for finding in filter(None, (*self._driver.take_findings(), made_nan)):
+            if generated and finding.code == "BankConflict":
+                continue  # The client can do nothing about it.
             found = finding._asdict() | place_of(node)
             self._findings.setdefault((finding.code, node.step, finding.file, finding.line), found)
 

@@ -49,6 +49,13 @@ def test_check_mode_names_the_step_that_first_makes_a_nan(server, x, shift, expe
     assert not expected or expected[2] in findings[0]["detail"]
 
 
+def test_check_mode_leaves_out_the_bank_conflicts_of_generated_kernels(server):
+    shapes = {"inputs": {"x": "int32[100]"}, "outputs": {"y": "int32[100]"}}
+    name = server.submit(shapes | {"steps": [{"compute": "y = sort(x)"}]})
+    reply = server.replay(name, {"x": list(range(100))[::-1]}, mode="check")
+    assert (reply["outputs"]["y"], reply["findings"]) == (list(range(100)), [])
+
+
 @pytest.mark.software
 @pytest.mark.parametrize(("mode", "code"), [("graph", "GraphLaunch"), ("eager", "KernelLaunch")])
 def test_a_fault_names_its_round(server, mode, code):
