@@ -112,6 +112,7 @@ class OpenSessions:
         draft.publish()  # First, so that at no moment is the session dirty and without a file.
         if isinstance(found, Session):
             await self.mark_dirty(found)
+            self.by_name[draft.name] = draft  # Or the chore could save `found` once it is freed.
             await found.free()
         else:
             await draft.claim.mark_dirty(draft.name, schema, found._replace(used=draft.used))

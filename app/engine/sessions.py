@@ -23,7 +23,7 @@ from app.settings import Settings
 from app.store.ownership import Elsewhere, Ownership
 from app.store.sessions import REDECLARED, Claim, StoredState
 from app.store.state_files import StateFiles
-from app.store.state_schema import relabelling
+from app.store.state_schema import dropped, relabelling
 from app.wire.replay import unknown_name
 from gpu.errors import Code, Failure
 from gpu.pipeline.program import Program
@@ -205,10 +205,13 @@ class Sessions:
         assert pipeline.state
         async with self._open.turn(name):
             claim, schema = await self._owned(pipeline), pipeline.state.schema
+            is_old, session = pipeline.handle < self.newest, self._open.by_name.get(name)
+            # `find` would close a session that a newer generation has given more tensors.
+            if is_old and session and dropped(session.spec.schema, schema):
+                raise _redeclared()
             found = await self._open.find(claim, schema, name)
-            if found.lost == REDECLARED and pipeline.handle < self.newest:
-                detail = "a replace changed the state's declarations while the request waited"
-                raise Failure(Code.Conflict, detail)
+            if is_old and found.lost == REDECLARED:
+                raise _redeclared()
             if if_version not in (None, found.version):
                 if found.lost:
                     await self._open.read(claim, schema, name, found)  # Raises the loss.
@@ -259,6 +262,11 @@ class Sessions:
             status=400,
             field="sequence_start",
         )
+
+
+def _redeclared() -> Failure:
+    detail = "a replace changed the state's declarations while the request waited"
+    return Failure(Code.Conflict, detail)
 
 
 def _check_arrays(program: Program, arrays: Arrays) -> None:

@@ -141,7 +141,7 @@ class StateBuffers:
     async def _prepare(self, attempt: Attempt, buffer: StateBuffer) -> None:
         slot = attempt.job.move.slot
         try:
-            if buffer.slot != slot:
+            if buffer.unsaved and buffer.slot != slot:
                 await self.save(buffer.slot)
             if slot not in self._pinned:
                 await self._worker.call(PinSlot(slot, attempt.program.spec.slot_size))

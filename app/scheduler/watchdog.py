@@ -62,6 +62,12 @@ class Watchdog:
             self._timer.cancel()
         self._accounts.clear()
 
+    def restart(self, lane: int) -> None:
+        """Forgives a replay the time for which the worker held it back."""
+        running = self._replays.running.get(lane)
+        if account := running and self._accounts.get(running[1]):
+            account.charged = account.crowded = 0
+
     def _tick_later(self, left: float = _TICK) -> None:
         delay = max(_LEAST_TICK, min(left, _TICK, self._limit / 8))
         since = perf_counter_ns(), self._replays.run_ns

@@ -104,6 +104,8 @@ class WorkerClient:
                 self.replays.fail(number, failure)
             case messages.FinishedEagerly() if not self._crash:
                 self.replays.finish_eagerly(message)
+            case messages.Released(number):
+                self.watchdog.restart(number)
             case messages.Located(site) if self._crash:
                 _name_site(self._crash.failure, site)
                 self.process.kill()
