@@ -5,16 +5,15 @@ from __future__ import annotations
 import re
 import sys
 import tempfile
-from collections import Counter
 
 from bench.measure import print_table
 from tests.harness import Server
-from tests.onnx.node_cases import plain_cases, run
+from tests.onnx.node_cases import VERDICTS, plain_cases, run
 
 
 def main(pattern: str = "") -> int:
     cases = [case for case in plain_cases() if re.search(pattern, case.name)]
-    counts = Counter({"passed": 0, "refused": 0, "failed": 0, "wrong": 0})
+    counts = dict.fromkeys(VERDICTS, 0)
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
         for name, (verdict, detail) in run(server, cases):
             counts[verdict] += 1

@@ -125,6 +125,8 @@ def _converted(model: ModelProto) -> ModelProto:
     if (opset := _opset(model)) >= OLDEST_OPSET:
         return model
     try:
+        if opset < 9 and any(node.op_type == "Scan" for node in _nodes(model.graph.node)):
+            raise RuntimeError("its Scan would lose the batch axis")
         return version_converter.convert_version(model, OLDEST_OPSET)
     except (version_converter.ConvertError, RuntimeError) as error:
         reason = str(error).rpartition(": ")[2][:300]

@@ -33,6 +33,11 @@ def dtype_called(name: str) -> DType:
     return DTYPES[name]
 
 
+def choice_among(many: int) -> str:
+    """The template of an `Apply` whose first operand says which of the others it is."""
+    return " ".join(f"{{0}} == {at} ? {{{at + 1}}} :" for at in range(many)) + " 0"
+
+
 class Constants:
     """Those of all the models of a pipeline."""
 
@@ -119,10 +124,9 @@ def _chosen_by_position(sizes: list[Expression], dtype: DType) -> Value:
     """A vector of integers that the host sends as arguments."""
     value = replace(count(sizes[0]), weak=False)
     if len(sizes) > 1:
-        template = " ".join(f"{{0}} == {at} ? {{{at + 1}}} :" for at in range(len(sizes))) + " 0"
         operands = (replace(count(size), weak=False) for size in sizes)
         shape = (integer(len(sizes)),)
-        value = Apply(INT64, shape, template, (Position(INT64, shape), *operands))
+        value = Apply(INT64, shape, choice_among(len(sizes)), (Position(INT64, shape), *operands))
     return value if dtype == INT64 else converted(value, dtype)
 
 

@@ -120,6 +120,8 @@ class Folder:
             if ((ids < -size) | (ids >= size)).any():
                 raise Unknown  # The device raises the alarm.
             return np.where(ids < 0, ids + size, ids)
+        if name == "joined":
+            return np.concatenate([*map(_symbolic, operands[1:])], -1)
         if name == "where" and operands[0].dtype != object:
             truth, *choices = operands
             alike = choices[0].dtype == choices[1].dtype

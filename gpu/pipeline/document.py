@@ -21,6 +21,7 @@ from gpu.pipeline.stored import BlobPath
 from gpu.pipeline.types import DTYPES, brief, to_scalar
 
 __all__ = ["check_name", "digest_of", "json_schema", "parse"]
+from gpu.process.json_text import dump_json
 
 _RESERVED_NAME = "stats"  # /v2/models/stats is a route of its own.
 
@@ -29,7 +30,7 @@ def digest_of(document: dict[str, Any]) -> str:
     """The same for documents that differ only in their name, spacing or order of members."""
     unnamed = {key: value for key, value in document.items() if key != "name"}
     try:
-        text = json.dumps(unnamed, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        text = dump_json(unnamed, sort_keys=True, ensure_ascii=False)
         return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
     except (RecursionError, TypeError, ValueError) as error:
         reason = "nests too deep" if isinstance(error, RecursionError) else "is not plain JSON"

@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
+from gpu.process.json_text import parse_json
+
 from gpu.pipeline.types import brief
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
@@ -22,18 +24,9 @@ class Entry(msgspec.Struct, gc=False):
 def read_header(header: bytes) -> dict[str, Entry]:
     """Each tensor by name. Raises ValueError for a malformed header or a repeated name."""
     try:
-        members = json.loads(header.decode(), object_pairs_hook=_without_repeats)
+        members = parse_json(header.decode())
         if isinstance(members, dict):
             members.pop("__metadata__", None)
         return msgspec.convert(members, dict[str, Entry])
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise ValueError(f"{brief(name)} is given twice")
-        members[name] = value
-    return members

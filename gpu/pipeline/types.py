@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Mapping
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -120,13 +121,23 @@ def _to_float(value: object, dtype: DType, field: str) -> float:
     raise misfit(field, f"within the range of {dtype.name}", brief(value))
 
 
+_SLICE = 16384
+
+
 def to_array(value: object, dtype: DType, field: str) -> Array:
     """Nested lists as an array of their own shape; a lone number has no axes."""
     elements, shape = _flatten(value, field)
-    array = _convert_at_once(elements, dtype)
-    if array is None:
-        array = np.array(_convert_each(elements, shape, dtype, field), dtype)
+    array = np.empty(len(elements), dtype)
+    for start, part in _slices(elements):
+        if (converted := _convert_at_once(part, dtype)) is None:
+            return np.array(_convert_each(elements, shape, dtype, field), dtype).reshape(shape)
+        array[start : start + _SLICE] = converted
     return array.reshape(shape)
+
+
+def _slices(items: list[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """One call into C holds the GIL, so millions of numbers at once would stop the server."""
+    return ((start, items[start : start + _SLICE]) for start in range(0, len(items), _SLICE))
 
 
 def _flatten(value: object, field: str) -> tuple[list[Any], tuple[int, ...]]:
@@ -135,10 +146,14 @@ def _flatten(value: object, field: str) -> tuple[list[Any], tuple[int, ...]]:
     while level and type(level[0]) is list:
         if len(shape) == MAX_RANK:
             raise misfit(field, f"nested at most {MAX_RANK} deep", "nested deeper")
-        if set(map(type, level)) != {list} or len(set(map(len, level))) > 1:
-            raise misfit(field, "lists of equal length", f"ragged along axis {len(shape)}")
         shape.append(len(level[0]))
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        inner: list[Any] = []
+        for _, part in _slices(level):
+            if set(map(type, part)) != {list} or set(map(len, part)) != {shape[-1]}:
+                raise misfit(field, "lists of equal length", f"ragged along axis {len(shape) - 1}")
+            for row in part:
+                inner += row
+        level = inner
     return level, tuple(shape)
 
 

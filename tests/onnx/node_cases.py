@@ -5,11 +5,13 @@ import itertools
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
@@ -22,6 +24,9 @@ from gpu.onnx import OPERATORS, lower
 from gpu.pipeline.document import parse
 from gpu.pipeline.types import DTYPES, is_float
 
+VERDICTS = "passed", "refused", "disputed", "failed", "wrong"
+"""A refusal is NotSupported, and a failure any other error. A disputed result is not what the test
+expects, but is what ONNX Runtime gives."""
 _PACK = 32
 _CODES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
 _ANY_DIGEST = "sha256:" + "0" * 64
@@ -38,7 +43,7 @@ class Case(NamedTuple):
 
 class Outcome(NamedTuple):
     verdict: str
-    """`passed`, `refused` with NotSupported, `failed` with another error, or `wrong`."""
+    """One of `VERDICTS`."""
     detail: str = ""
 
 
@@ -142,7 +147,7 @@ def _prefixed(graph, prefix):
 
 
 def _run_pack(server, cases):
-    graphs = [_prefixed(copy.deepcopy(case.model.graph), f"{case.name}/") for case in cases]
+    graphs = [_prefixed(copy.deepcopy(case.model.graph), f"{case.name}__") for case in cases]
     parts = (
         list(itertools.chain.from_iterable(getattr(graph, part) for graph in graphs))
         for part in ("node", "input", "output", "initializer")
@@ -153,7 +158,7 @@ def _run_pack(server, cases):
     response = server.http.post("/v1/pipelines", json={"steps": [{"onnx": digest}]})
     if response.is_success:
         path = f"/v1/pipelines/{response.json()['name']}"
-        inputs = {f"{case.name}/{n}": x for case in cases for n, x in case.inputs.items()}
+        inputs = {f"{case.name}__{n}": x for case in cases for n, x in case.inputs.items()}
         response = server.http.post(
             f"{path}/replay",
             content=b"".join(write_tensors(inputs, {})),
@@ -171,20 +176,25 @@ def _run_pack(server, cases):
 
 
 def _compare(case, outputs):
-    """As the package's own runner does. An output with no axes has one here."""
-    for name, expected in case.outputs.items():
-        got, expected = outputs[f"{case.name}/{name}"], np.atleast_1d(expected)
+    got = {name: outputs[f"{case.name}__{name}"] for name in case.outputs}
+    if not (difference := _difference(case, got, case.outputs.values())):
+        return Outcome("passed")
+    with suppress(Exception):  # It lacks the newest opsets.
+        session = onnxruntime.InferenceSession(case.model.SerializeToString())
+        if not _difference(case, got, session.run(None, case.inputs)):
+            return Outcome("disputed", difference)
+    return Outcome("wrong", difference)
+
+
+def _difference(case, outputs, answers):
+    """By the rule of the package's own runner. An output with no axes has one here."""
+    for (name, got), expected in zip(outputs.items(), map(np.atleast_1d, answers), strict=True):
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-            return Outcome(
-                "wrong", f"{name} is {got.dtype}{got.shape}, not {expected.dtype}{expected.shape}"
-            )
+            return f"{name} is {got.dtype}{got.shape}, not {expected.dtype}{expected.shape}"
+        same = got == expected
         if is_float(got.dtype):
             rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
-            same = np.isclose(
-                got.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True
-            )
-        else:
-            same = got == expected
+            same = np.isclose(got.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True)
         if not same.all():
-            return Outcome("wrong", f"{name} has {got[~same][:4]} for {expected[~same][:4]}")
-    return Outcome("passed")
+            return f"{name} has {got[~same][:4]} for {expected[~same][:4]}"
+    return None

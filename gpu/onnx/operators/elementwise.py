@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from gpu.compute.elementwise import apply, broadcast, cast
-from gpu.compute.values import BOOL, FLOAT64, Apply, Value
+from gpu.compute.elementwise import apply, broadcast, cast, where
+from gpu.compute.values import BOOL, FLOAT64, Apply, Value, View
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.constants import dtype_called
 from gpu.onnx.refusals import Unsupported
+from gpu.pipeline.expressions import ONE
 from gpu.pipeline.types import is_float
 
 _SAME_NAME = (
@@ -51,8 +52,16 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
 """Each one's formula, and the defaults of its attributes."""
 
 
+def _bare(*operands: Value) -> list[Value]:
+    """With one number in brackets as the number, which is how patterns look for it."""
+    is_number = [isinstance(x, View) and not x.picks and set(x.shape) == {ONE} for x in operands]
+    rank = max((x.rank for x, flag in zip(operands, is_number, strict=True) if not flag), default=0)
+    pairs = zip(operands, is_number, strict=True)
+    return [x.children()[0] if flag and x.rank <= rank else x for x, flag in pairs]
+
+
 def _operation(name: str, call: Call, *operands: Value) -> Value:
-    result = apply(call.trace, name, *operands)
+    result = apply(call.trace, name, *_bare(*operands))
     return result if result.dtype == BOOL else call.like(result, operands[0])
 
 
@@ -68,7 +77,7 @@ def _activation(
     given = {"alpha": alpha, "beta": beta, "gamma": gamma}
     attributes = defaults | {key: each for key, each in given.items() if each is not None}
     return call.like(
-        call(formula, x=call.wide(x) if defaults or name != "Relu" else x, **attributes), x
+        call(formula, x=x if name == "Relu" else call.wide(x), **attributes), x
     )
 
 
@@ -165,7 +174,7 @@ OPERATORS: Operators = {
     "BitShift": _bit_shift,
     "Clip": _clip,
     "IsInf": _is_inf,
-    "Where": lambda call, truth, x, y: call("where(truth, x, y)", truth=truth, x=x, y=y),
+    "Where": lambda call, *operands: where(call.trace, *_bare(*operands)),
     "Cast": _cast,
     "CastLike": _cast_like,
     "Identity": lambda call, x: x,

@@ -5,11 +5,12 @@ from __future__ import annotations
 from gpu.compute import gathering, sorting, views
 from gpu.compute.shaping import along, expand_dims
 from gpu.compute.sizes import elements
-from gpu.compute.values import INT64, Load, Position, Value, count
+from gpu.compute.values import INT64, Apply, Load, Position, Value, count
 from gpu.compute.views import Slice, axis_of, checked_ids, reshaped
 from gpu.onnx.call import Call, Operators
-from gpu.onnx.operators.shapes import part
-from gpu.pipeline.expressions import ZERO
+from gpu.onnx.operators.shapes import JOINED, part
+from gpu.onnx.ranges import sliced, unflattened
+from gpu.pipeline.expressions import ONE, ZERO
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -17,9 +18,13 @@ _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "
 def _gather(call: Call, x: Value, ids: Value, axis: int = 0) -> Value:
     is_table = isinstance(x, Load) and x.tensor in call.constants.added and x.rank == 2
     source = call.narrow(x) if is_table else x
+    axis = axis_of(axis, x.rank)
     if not ids.rank and call.known(ids) is not None:
         ids = count(*call.sizes(ids))
-    return call.like(views.index(call.trace, source, [*[Slice()] * axis_of(axis, x.rank), ids]), x)
+    elif axis == 0 and elements(x.shape[1:]) == ONE and (view := unflattened(x, ids)):
+        return reshaped(view, (*ids.shape, *x.shape[1:]))
+    view = sliced(call.trace, source, [ids], ids.shape) if axis == 0 else None
+    return call.like(view or views.index(call.trace, source, [*[Slice()] * axis, ids]), x)
 
 
 def _within(call: Call, x: Value, ids: Value, axis: int) -> Value:
@@ -37,13 +42,16 @@ def _gather_elements(call: Call, x: Value, ids: Value, axis: int = 0) -> Value:
 
 
 def _coordinates(call: Call, ids: Value) -> list[Value]:
+    if isinstance(ids, Apply) and ids.operation == JOINED and ids.operands[0].shape == ids.shape[-1:]:
+        return [reshaped(each, ids.shape[:-1]) for each in ids.operands[1:]]
     [depth] = call.numbers([size.constant or size for size in ids.shape[-1:]], "depth")
     return [call("ids[..., at]", ids=ids, at=at) for at in range(min(depth, 32))]
 
 
 def _gather_nd(call: Call, x: Value, ids: Value, batch_dims: int = 0) -> Value:
     batch = [along(Position(INT64, (ids.shape[a],)), a, ids.rank - 1) for a in range(batch_dims)]
-    return views.index(call.trace, x, [*batch, *_coordinates(call, ids)])
+    places = [*batch, *_coordinates(call, ids)]
+    return sliced(call.trace, x, places, ids.shape[:-1]) or views.index(call.trace, x, places)
 
 
 def _scatter_elements(

@@ -73,6 +73,14 @@ def _hardmax(call: Call, x: Value, axis: int = -1) -> Value:
     return call.like(call("places == top", places=places, top=_arg("argmax", call, x, axis)), x)
 
 
+def _log_softmax(call: Call, x: Value, axis: int = -1) -> Value:
+    """The largest element's 1 stays out of the sum, or a logarithm near 0 would round to it."""
+    gaps = call("x - amax(x, axis, keepdims=True)", x=call.wide(x), axis=axis)
+    ties = call.like(call("sum(int32(gaps == 0), axis, keepdims=True) - 1", gaps=gaps, axis=axis), gaps)
+    formula = "gaps - log1p(sum(where(gaps == 0, 0, exp(gaps)), axis, keepdims=True) + ties)"
+    return call.like(call(formula, gaps=gaps, axis=axis, ties=ties), x)
+
+
 def _cumulative(
     function: str, call: Call, x: Value, axis: Value, exclusive: int = 0, reverse: int = 0
 ) -> Value:
@@ -108,7 +116,7 @@ OPERATORS: Operators = {
     "ArgMin": partial(_arg, "argmin"),
     "Hardmax": _hardmax,
     "Softmax": lambda call, x, axis=-1: call("softmax(x, axis)", x=x, axis=axis),
-    "LogSoftmax": lambda call, x, axis=-1: call("log_softmax(x, axis)", x=x, axis=axis),
+    "LogSoftmax": _log_softmax,
     "CumSum": partial(_cumulative, "cumsum"),
     "CumProd": partial(_cumulative, "cumprod"),
     "GlobalAveragePool": partial(_global, "Mean"),

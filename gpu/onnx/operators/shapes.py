@@ -13,15 +13,17 @@ from gpu.compute import resampling, views
 from gpu.compute.elementwise import broadcast
 from gpu.compute.shaping import expand_dims, transpose
 from gpu.compute.sizes import at_least_zero, elements, ratio
-from gpu.compute.values import FLOAT32, INT64, Pick, Value, View
+from gpu.compute.values import FLOAT32, INT64, Apply, Pick, Position, Value, View
 from gpu.compute.views import Slice, axes_of, axis_of, reshaped, stretched
 from gpu.onnx.call import Call, Listed, Operators
-from gpu.onnx.constants import dtype_called
+from gpu.onnx.constants import choice_among, dtype_called
 from gpu.onnx.refusals import Unsupported
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer, maximum
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import is_float
 
+JOINED = "joined"
+"""Marks coordinates that lie side by side, from which a gather can take each again."""
 _ENDLESS = (1 << 31) - 1
 """From here on, the bound of a slice is an exporter's way to leave it out."""
 _MAX_PARTS = 4096
@@ -134,10 +136,16 @@ def _tile(call: Call, x: Value, repeats: Value) -> Value:
 
 
 def _concat(call: Call, *parts: Value, axis: int) -> Value:
-    filled = [each for each in parts if each.shape[axis_of(axis, each.rank)] != ZERO] or parts
-    return (
-        filled[0] if len(filled) == 1 else call("concatenate(parts, axis)", parts=filled, axis=axis)
-    )
+    first, axis = parts[0], axis_of(axis, parts[0].rank)
+    filled = [each for each in parts if each.shape[axis] != ZERO] or [first]
+    if len(filled) == 1:
+        return filled[0]
+    are_ids = all((p.dtype, p.shape, p.reads) == (INT64, first.shape, set()) for p in parts)
+    if are_ids and 0 < axis == first.rank - 1 and first.shape[-1] == ONE and len(parts) <= 8:
+        place = Position(INT64, (integer(len(parts)),))
+        shape = (*first.shape[:-1], *place.shape)
+        return Apply(INT64, shape, choice_among(len(parts)), (place, *parts), operation=JOINED)
+    return call("concatenate(parts, axis)", parts=filled, axis=axis)
 
 
 def _split(
