@@ -5,15 +5,16 @@ from __future__ import annotations
 import inspect
 import re
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import itemgetter
 
 from gpu.compiler.graph import Graph, Node, Weight
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError, Statement, blaming
-from gpu.compute.trace import Trace
-from gpu.compute.values import Value
+from gpu.compute.trace import Task, Trace
+from gpu.compute.values import Collective, Value
 from gpu.errors import Code, Failure
 from gpu.onnx.call import Call, Operator, Operators
 from gpu.onnx.constants import SMALL, Constants
@@ -70,14 +71,17 @@ class Scope:
         weights = {name: each for name, each in graph.weights.items() if name not in inputs}
         ports = tuple(port for port in graph.inputs if port.name in inputs)
         graph = Graph(ports, graph.outputs, graph.nodes, weights, graph.opset)
+        first = len(trace.tasks)
         try:
-            return cls(run, ChainMap()).run(graph, [inputs[port.name] for port in ports])
+            outputs = cls(run, ChainMap()).run(graph, [inputs[port.name] for port in ports])
         except _Skipped:
             raise not_supported(list(run.refused.values()), step.label) from None
         except Unsupported as reason:  # An output that is a weight.
             raise LoweringError(f"there is no support for {reason}") from None
         finally:
             trace.statement = outer
+        trace.tasks[first:] = _named_after_layers(trace.tasks[first:])
+        return outputs
 
     def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of a graph that may read the names of this one."""
@@ -183,6 +187,21 @@ class Scope:
             if call.wants(place) and not any(listed[place : place + 1]):
                 raise Unsupported(f"its output {place}")
         return listed
+
+
+def _named_after_layers(tasks: Sequence[Task]) -> Iterator[Task]:
+    """A kernel takes the name of its last statement: make that the product or the reduction.
+
+    Work on a layer's result is stored only when the next layer asks, and would get that name.
+    """
+    layers: dict[str, tuple[int, Statement]] = {}
+    for place, task in enumerate(tasks):
+        if isinstance(task.value, Collective):
+            layers[task.tensor] = place, task.statements[-1]
+        elif sources := [layers[name] for name in task.value.reads if name in layers]:
+            layers[task.tensor] = max(sources, key=itemgetter(0))
+            task = task._replace(statements=(*task.statements, layers[task.tensor][1]))
+        yield task
 
 
 def _is_small(value: Value) -> bool:

@@ -27,7 +27,7 @@ def _without_scale(value: Value) -> tuple[Value, Value | None]:
             source, scale = _without_scale(value.source)
             return (replace(value, source=source), scale) if scale else (value, None)
         case Apply(operation="multiply", operands=[source, scale]):
-            if source.is_view and source.shape == value.shape and elements(scale.shape) == ONE:
+            if source.shape == value.shape and elements(scale.shape) == ONE:
                 return (source, reshaped(scale, ())) if not scale.reads else (value, None)
     return value, None
 

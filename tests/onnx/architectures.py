@@ -1,0 +1,98 @@
+"""Models with random weights, spelt as PyTorch's exporter spells them."""
+
+import itertools
+import math
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+
+class Builder:
+    """`b.Add(x, y)` adds a node and gives its output. An argument that is no name is a weight."""
+
+    def __init__(self):
+        self._nodes, self._weights, self._inputs = [], [], []
+        self._rng = np.random.default_rng(0)
+
+    def __getattr__(self, operator):
+        def add(*inputs, name=None, **attributes):
+            name = name or f"/{operator}_{len(self._nodes)}"
+            names = [each if isinstance(each, str) else self._weight(each) for each in inputs]
+            self._nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+            return name
+
+        return add
+
+    def _weight(self, given):
+        array = np.float32(given) if isinstance(given, float) else np.asarray(given)
+        self._weights.append(numpy_helper.from_array(array, f"weight.{len(self._weights)}"))
+        return self._weights[-1].name
+
+    def input(self, name, kind, *shape):
+        self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
+        return name
+
+    def random(self, *shape, scale=0.1):
+        return self._rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def linear(self, x, before, after):
+        product = self.MatMul(x, self.random(before, after, scale=before**-0.5))
+        return self.Add(self.random(after), product)
+
+    def model(self, *outputs):
+        ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        graph = helper.make_graph(self._nodes, "model", self._inputs, ports, self._weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def encoder(layers=6, width=384, heads=12, words=30522):
+    """BERT's kind, from `input_ids` and `attention_mask` to their mean, `y`. MiniLM by default."""
+    b = Builder()
+    ids, mask = (b.input(n, TensorProto.INT64, "b", "s") for n in ("input_ids", "attention_mask"))
+
+    def shape_of(x, *rest):
+        sizes = (b.Unsqueeze(b.Gather(b.Shape(x), axis), [0]) for axis in (0, 1))
+        return b.Concat(*sizes, list(rest), axis=0)
+
+    def norm(x):
+        return b.LayerNormalization(x, 1 + b.random(width), b.random(width))
+
+    def by_head(h, *order):
+        split = b.Reshape(b.linear(h, width, width), shape_of(h, -1, width // heads))
+        return b.Transpose(split, perm=order)
+
+    rows, columns = (b.Range(0, b.Gather(b.Shape(ids), axis), 1) for axis in (0, 1))
+    flat = b.Add(b.Mul(b.Unsqueeze(rows, [1, 2, 3]), b.Gather(b.Shape(mask), 1)), columns)
+    seen = b.Gather(b.Reshape(b.Cast(mask, to=TensorProto.BOOL), [-1]), flat)
+    bias = b.Where(seen, 0.0, -math.inf)
+    h = norm(b.Gather(b.random(words, width), ids))
+    for _ in range(layers):
+        scale = (width // heads) ** -0.25
+        q, k, v = by_head(h, 0, 2, 1, 3), by_head(h, 0, 2, 3, 1), by_head(h, 0, 2, 1, 3)
+        p = b.Softmax(b.Add(b.MatMul(b.Mul(q, scale), b.Mul(k, scale)), bias))
+        mixed = b.MatMul(b.Where(b.IsNaN(p), np.float32([0]), p), v)
+        joined = b.Reshape(b.Transpose(mixed, perm=(0, 2, 1, 3)), shape_of(h, -1))
+        h = norm(b.Add(b.linear(joined, width, width), h))
+        u = b.linear(h, width, 4 * width)
+        u = b.Mul(b.Mul(u, b.Add(b.Erf(b.Div(u, 2**0.5)), 1.0)), 0.5)
+        h = norm(b.Add(b.linear(u, 4 * width, width), h))
+    return b.model(b.ReduceMean(h, axes=[1], keepdims=0, name="y"))
+
+
+def resnet(widths=(64, 64, 128, 128, 256, 256, 512, 512), classes=1000, sides=(224, 224)):
+    """From `image` to `logits`, with a block for each width. ResNet-18 by default."""
+    b = Builder()
+
+    def conv(x, before, after, side, stride):
+        filters = b.random(after, before, side, side, scale=(before * side * side) ** -0.5)
+        return b.Conv(x, filters, b.random(after), strides=[stride] * 2, pads=[side // 2] * 4)
+
+    x = b.Relu(conv(b.input("image", TensorProto.FLOAT, "b", 3, *sides), 3, widths[0], 7, 2))
+    x = b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for before, after in itertools.pairwise([widths[0], *widths]):
+        stride = 1 if before == after else 2
+        y = conv(b.Relu(conv(x, before, after, 3, stride)), after, after, 3, 1)
+        x = b.Relu(b.Add(y, x if stride == 1 else conv(x, before, after, 1, stride)))
+    pooled = b.Flatten(b.GlobalAveragePool(x))
+    weight = b.random(classes, widths[-1])
+    return b.model(b.Gemm(pooled, weight, b.random(classes), transB=1, name="logits"))
