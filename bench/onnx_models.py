@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ import numpy as np
 import onnxruntime
 
 from bench.measure import in_seconds, print_table
+from bench.serving import family
 from gpu.errors import in_bytes
 from graphreel import Client
 from graphreel.pipeline_file import read_pipeline
@@ -44,19 +46,12 @@ def request_for(session: Any, dims: dict[str, int]) -> dict[str, Any]:
     return inputs
 
 
-def family(pid: int) -> Iterator[int]:
-    yield pid
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in children.read_text().split():
-            yield from family(int(child))
-
-
 def memory_of(server: Server) -> int:
     """Of all its processes. On the software device, that includes the weights."""
     total = 0
     with suppress(OSError, ValueError):  # A compile may end meanwhile.
-        for pid in family(server.process.pid):
-            words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+        for member in family(server.process.pid):
+            words = (member / "smaps_rollup").read_text().split()
             total += int(words[words.index("Pss:") + 1]) << 10
     return total
 
@@ -66,13 +61,15 @@ def measure(path: Path, precision: str, shapes: int) -> list[object]:
     session = onnxruntime.InferenceSession(path)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(folder, "--cache-dir", folder, "--timeout", 600) as server,
+        Server(folder, "--cache-dir", folder, "--replay-timeout", 600) as server,
         Client(server.url) as client,
         ThreadPoolExecutor(1) as pool,
     ):
+        step = {"onnx": {"file": str(path.absolute())}}
+        (file := Path(folder, "model.json")).write_text(json.dumps({"precision": precision, "steps": [step]}))
         idle = peak = memory_of(server)
         start = time.perf_counter()
-        submitted = pool.submit(client.submit, path, precision=precision)
+        submitted = pool.submit(client.submit, file)
         while not submitted.done():
             peak = max(peak, memory_of(server))
             time.sleep(0.1)
@@ -83,7 +80,7 @@ def measure(path: Path, precision: str, shapes: int) -> list[object]:
             for port, answer in zip(session.get_outputs(), session.run(None, inputs), strict=True):
                 assert result[port.name].shape == answer.shape
                 errors.append(np.abs(result[port.name] - answer).max() / np.abs(answer).max())
-        dims = {n: SHAPES[0][n.partition("_")[0]] for n in pipeline.description["dims"]}
+        dims = {n: SHAPES[0][n.partition("_")[0]] for n in server.get(f"/v1/pipelines/{pipeline.name}")["dims"]}
         kernels = sum(bool(node.get("kernel")) for node in pipeline.graph(**dims)["nodes"])
     row = [in_bytes(size), in_seconds(seconds), in_bytes(peak - idle), kernels]
     return [path.stem, *row, f"{np.max(errors):.0e}"]

@@ -134,12 +134,7 @@ class Scope:
     def _kept(self, value: Value, uses: int) -> Value:
         if value in self._run.constants.arrays or not uses:
             return value
-        trace = self._run.trace
-        value = trace.lighten(value)
-        if len(value.reads) > 1:
-            value = trace.finish_product(value)
-        shared = uses > 1 and len(value.reads) > 1 and not value.is_view
-        return trace.spill_in_order(value) if shared else value
+        return self._run.trace.keep(self._run.trace.lighten(value), uses)
 
     def _folded(
         self, call: Call, statement: Statement, inputs: list[Value | None]

@@ -116,14 +116,18 @@ def _bound(case, names):
 
 
 def _refusal(case):
-    """Lowers it in this process, which takes no compile."""
+    return refusal_of(case.model.SerializeToString())
+
+
+def refusal_of(model):
+    """Lowers a model's bytes in this process, which takes no compile."""
 
     def read(path):
         with path.open("rb") as file:
             return read_model(file, ModelFile(str(path), frozenset(OPERATORS), 100_000))
 
     with tempfile.NamedTemporaryFile() as file:
-        (path := Path(file.name)).write_bytes(case.model.SerializeToString())
+        (path := Path(file.name)).write_bytes(model)
         try:
             parsed = parse(
                 {"steps": [{"onnx": _ANY_DIGEST}]}, blob_path=lambda _: path, read_model=read

@@ -11,7 +11,8 @@ from gpu.compute.elementwise import same_size
 from gpu.compute.shaping import Axes
 from gpu.compute.sizes import at_least_zero
 from gpu.compute.values import Load, Value, count
-from gpu.compute.views import axis_of, permuted, stretched
+from gpu.compute.values import permuted
+from gpu.compute.views import axis_of, stretched
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.refusals import Unsupported
 from gpu.onnx.rewrites import needed_by, reads_of

@@ -9,7 +9,8 @@ from gpu.compute import windows
 from gpu.compute.shaping import Axes, along
 from gpu.compute.sizes import elements, strides
 from gpu.compute.values import FLOAT16, FLOAT32, INT64, Position, Value, number
-from gpu.compute.views import permuted, reshaped
+from gpu.compute.values import permuted
+from gpu.compute.views import reshaped
 from gpu.compute.windows import Pads
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.refusals import Unsupported
