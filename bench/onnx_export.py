@@ -1,6 +1,7 @@
 """Writes the models that `bench.onnx_models` reads into a folder, by both of PyTorch's exporters.
 
-It needs `pip install torch transformers onnxscript`, and about 4 GB.
+Run it as `python -m bench.onnx_export FOLDER`. It needs `pip install torch transformers onnxscript`,
+and about 4 GB.
 """
 
 from __future__ import annotations
@@ -49,7 +50,10 @@ def main(folder: Path) -> None:
     ids, mask = torch.randint(1000, (2, 7)), torch.ones(2, 7, dtype=torch.long)
     mask[1, 5:] = 0
     image, past = torch.randn(2, 3, 224, 224), torch.randn(12, 2, 2, 12, 4, 64)
-    plain, classifier = hub.AutoModel.from_pretrained, hub.AutoModelForImageClassification.from_pretrained
+    plain, classifier = (
+        hub.AutoModel.from_pretrained,
+        hub.AutoModelForImageClassification.from_pretrained,
+    )
 
     def export(name, model, inputs, axes, run=first_output):
         common = {"input_names": list(axes), "verbose": False}
@@ -59,11 +63,21 @@ def main(folder: Path) -> None:
         new = {"dynamic_shapes": (tuple(axes.values()),)}
         torch.onnx.export(model, inputs, folder / f"{name}-dynamo.onnx", **new, **common)
 
-    export("resnet18", classifier("microsoft/resnet-18"), (image,), {"image": {0: "batch", 2: "height", 3: "width"}})
+    export(
+        "resnet18",
+        classifier("microsoft/resnet-18"),
+        (image,),
+        {"image": {0: "batch", 2: "height", 3: "width"}},
+    )
     export("distilbert", plain("distilbert/distilbert-base-uncased"), (ids, mask), TEXT)
     export("bert", plain("google-bert/bert-base-uncased"), (ids, mask), TEXT)
     export("vit", classifier("google/vit-base-patch16-224"), (image,), {"image": {0: "batch"}})
-    export("whisper", plain("openai/whisper-tiny").encoder, (torch.randn(2, 80, 3000),), {"features": {0: "batch"}})
+    export(
+        "whisper",
+        plain("openai/whisper-tiny").encoder,
+        (torch.randn(2, 80, 3000),),
+        {"features": {0: "batch"}},
+    )
     gpt2 = hub.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     export("gpt2", gpt2, (ids[:, :3], mask, past), CACHED, with_cache)
 

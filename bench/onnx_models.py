@@ -9,7 +9,6 @@ import argparse
 import json
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +65,9 @@ def measure(path: Path, precision: str, shapes: int) -> list[object]:
         ThreadPoolExecutor(1) as pool,
     ):
         step = {"onnx": {"file": str(path.absolute())}}
-        (file := Path(folder, "model.json")).write_text(json.dumps({"precision": precision, "steps": [step]}))
+        (file := Path(folder, "model.json")).write_text(
+            json.dumps({"precision": precision, "steps": [step]})
+        )
         idle = peak = memory_of(server)
         start = time.perf_counter()
         submitted = pool.submit(client.submit, file)
@@ -80,7 +81,10 @@ def measure(path: Path, precision: str, shapes: int) -> list[object]:
             for port, answer in zip(session.get_outputs(), session.run(None, inputs), strict=True):
                 assert result[port.name].shape == answer.shape
                 errors.append(np.abs(result[port.name] - answer).max() / np.abs(answer).max())
-        dims = {n: SHAPES[0][n.partition("_")[0]] for n in server.get(f"/v1/pipelines/{pipeline.name}")["dims"]}
+        dims = {
+            n: SHAPES[0][n.partition("_")[0]]
+            for n in server.get(f"/v1/pipelines/{pipeline.name}")["dims"]
+        }
         kernels = sum(bool(node.get("kernel")) for node in pipeline.graph(**dims)["nodes"])
     row = [in_bytes(size), in_seconds(seconds), in_bytes(peak - idle), kernels]
     return [path.stem, *row, f"{np.max(errors):.0e}"]

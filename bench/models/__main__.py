@@ -11,6 +11,7 @@ import importlib.util
 import sys
 
 from bench.models import workloads
+from bench.models.imported import imported_rows
 from bench.models.inspection import inspect
 from bench.models.race import race
 from gpu.devices import select_devices
@@ -22,7 +23,8 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--race", action="store_true", help="time the rows even on a CPU")
     args = parser.parse_args()
-    rows = [row for row in workloads.rows() if all(word in row.name for word in args.words)]
+    every = [*workloads.rows(), *imported_rows()]
+    rows = [row for row in every if all(word in row.name for word in args.words)]
     if not rows:
         parser.error("no row has all of those words")
     device = select_devices([args.device])[0]

@@ -10,7 +10,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from app.wire.pipeline_file import digest_of_file
 from bench.measure import in_seconds, print_table
+from bench.models.race import drawn
 from bench.models.workloads import Model, Row
 from gpu.build import build
 from gpu.compiler.service import Compiler
@@ -34,15 +36,21 @@ class Facts(NamedTuple):
 
 
 def program_of(model: Model, compiler: Compiler, device: DeviceInfo) -> Program:
-    constants = {name: {"type": each.type, "fill": 0} for name, each in model.constants.items()}
-    return build(
-        model.document | {"constants": constants},
-        compile=compiler.compile,
-        device=device,
-        blob_path=lambda digest: None,
-        max_nodes=100_000,
-        max_depth=8,
-    )
+    members = {"constants": {n: {"type": c.type, "fill": 0} for n, c in model.constants.items()}}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        if model.onnx:
+            path.write_bytes(model.onnx(drawn(model.constants, 0)))
+            members = {"steps": [{"onnx": digest_of_file(path)}]}
+        return build(
+            model.document | members,
+            compile=compiler.compile,
+            read_model=compiler.read_model,
+            device=device,
+            blob_path=lambda digest: path,
+            max_nodes=100_000,
+            max_depth=8,
+        )
 
 
 def facts_of(program: Program, row: Row) -> Facts:

@@ -144,11 +144,15 @@ def race_model(
 ) -> Iterator[tuple[list[str], bool]]:
     """Each row's cells, and whether its answers were right."""
     constants, state = drawn(model.constants, 0), drawn(model.state, 1)
-    declared = {
-        name: {"type": each.type, "blob": client.upload(constants[name])}
-        for name, each in model.constants.items()
-    }
-    pipeline = client.submit(model.document | {"constants": declared})
+    if model.onnx:
+        members = {"steps": [{"onnx": client.upload(model.onnx(constants))}]}
+    else:
+        declared = {
+            name: {"type": each.type, "blob": client.upload(constants[name])}
+            for name, each in model.constants.items()
+        }
+        members = {"constants": declared}
+    pipeline = client.submit(model.document | members)
     if state:
         pipeline.set_state(state)
     peer = Peer(torch, device, model, constants | state)

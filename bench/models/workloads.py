@@ -48,6 +48,8 @@ class Model:
     state: Mapping[str, Random] = field(default_factory=dict)
     tolerance: float = 1e-2
     """The error allowed, as a share of the answer's norm."""
+    onnx: Callable[[Tensors], bytes] | None = None
+    """Writes the constants into an ONNX model, which then stands for the document's steps."""
     compiles: bool = True
     """Whether PyTorch may fuse the work."""
 

@@ -1,8 +1,8 @@
 """Writes Microsoft's ResNet-18 beside this file as ONNX, with the names of its labels.
 
-    pip install torch transformers onnxscript
-    python examples/classify/export.py
-    graphreel run examples/classify/pipeline.yaml -i photo=photo.npy
+pip install torch transformers onnxscript
+python examples/classify/export.py
+graphreel run examples/classify/pipeline.yaml -i photo=photo.npy
 """
 
 from pathlib import Path

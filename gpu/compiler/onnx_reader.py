@@ -9,8 +9,8 @@ from functools import cache
 from mmap import ACCESS_READ, mmap
 from typing import Any, BinaryIO
 
+import msgspec
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import (
     AttributeProto,
     GraphProto,
@@ -37,13 +37,6 @@ _NOT_A_PATH = "#"
 _MAX_EXPANSIONS = 4
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type", "precision")
 _LFS_POINTER = b"version https://git-lfs"
-_MALFORMED = (
-    ValueError,
-    RecursionError,
-    DecodeError,
-    checker.ValidationError,
-    shape_inference.InferenceError,
-)
 
 
 def read_model(file: BinaryIO, request: ModelFile) -> Graph:
@@ -56,8 +49,12 @@ def read_model(file: BinaryIO, request: ModelFile) -> Graph:
         _check(model, request.max_nodes)
         model = _converted(inliner.inline_local_functions(model, convert_version=True))
         model = _expanded(model, request.operators)
-        return _graph(model.graph, _opset(model))
-    except (*_MALFORMED, RuntimeError) as error:
+        graph = _graph(model.graph, _opset(model))
+        # Protocol Buffers hands over a name that is not UTF-8 as bytes, which this refuses.
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(graph), type=Graph)
+    except (Failure, MemoryError):
+        raise
+    except Exception as error:  # The package has many ways to say so.
         reason = " ".join(str(error).split())[:500]
         raise Failure(Code.Validation, f"this is not a valid ONNX model: {reason}") from None
 
@@ -142,7 +139,7 @@ def _expanded(model: ModelProto, operators: frozenset[str]) -> ModelProto:
         wanted = [key for key in {(n.domain, n.op_type) for n in nodes} if _is_function(*key)]
         if not wanted:
             break
-        with suppress(*_MALFORMED, RuntimeError):  # Then they stay, and are refused by name.
+        with suppress(Exception):  # Then they stay, and are refused by name.
             typed = shape_inference.infer_shapes(model)  # A function may depend on its types.
             typed.graph.value_info.extend(
                 helper.make_tensor_value_info(each.name, each.data_type, each.dims)

@@ -10,8 +10,7 @@ from gpu.compute.elementwise import broadcast, fit_size
 from gpu.compute.sizes import at_least_zero, elements, is_unit, never_negative
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
-from gpu.compute.values import BOOL, INT64, Apply, Pick, Reshape, Value, View, count
-from gpu.compute.values import permuted as permuted
+from gpu.compute.values import BOOL, INT64, Apply, Pick, Reshape, Value, View, count, permuted
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, maximum, minimum
 from gpu.pipeline.model import Shape
 from gpu.pipeline.types import is_integer

@@ -19,7 +19,7 @@ from gpu.driver.interface import DeviceInfo
 from gpu.onnx.constants import Constants
 from gpu.onnx.operators import OPERATORS
 from gpu.onnx.rewrites import needed_by
-from gpu.onnx.scope import Scope, check_operators
+from gpu.onnx.scope import Scope, check_operators, step_of
 from gpu.pipeline.batching import check_batched_shapes
 from gpu.pipeline.expressions import ONE
 from gpu.pipeline.model import ComputeStep, ModelStep, Parsed, Tensor, references, spell, walk
@@ -60,19 +60,15 @@ class _Model:
     def statements(self) -> Iterator[Statement]:
         """Every output has a temporary before any is stored, since it may overwrite an input."""
         step = self.step
-        plain = ComputeStep(pointer=step.pointer, label=step.label, text=step.text)
+        whole = ComputeStep(pointer=step.pointer, label=step.label, text=step.text)
+        makers = {name: node for node in self._graph.nodes for name in node.outputs}
+        parts = [step_of(makers[name], step) if name in makers else whole for name in step.outputs]
         temporaries = [f"{step.pointer}: {name}" for name in step.outputs]
-        for place, name in enumerate(temporaries):
-            reads = step.inputs.values()
-            yield built(plain, name, reads, step.text, partial(self._result, place))
-        for name, (output, target) in zip(temporaries, step.outputs.items(), strict=True):
-            yield built(
-                plain,
-                target,
-                [name],
-                f"output {brief(output)}",
-                partial(self._output, name, target),
-            )
+        for place, (name, part) in enumerate(zip(temporaries, parts, strict=True)):
+            part = part if place else whole
+            yield built(part, name, step.inputs.values(), part.text, partial(self._result, place))
+        for name, part, target in zip(temporaries, parts, step.outputs.values(), strict=True):
+            yield built(part, target, [name], part.text, partial(self._output, name, target))
 
     def _output(self, temporary: str, target: str, trace: Trace) -> Value:
         value, catalogue = look_up(trace, temporary), trace.catalogue

@@ -61,7 +61,9 @@ def _viewed(ramp: _Ramp, view: View) -> _Ramp | None:
 
 def _combined(operation: str, a: _Ramp, b: _Ramp) -> _Ramp | None:
     if operation == "add":
-        both = {axis: a.steps.get(axis, ZERO) + b.steps.get(axis, ZERO) for axis in {*a.steps, *b.steps}}
+        both = {
+            axis: a.steps.get(axis, ZERO) + b.steps.get(axis, ZERO) for axis in {*a.steps, *b.steps}
+        }
         return _Ramp(a.start + b.start, both)
     if a.steps and b.steps:
         return None
@@ -76,7 +78,9 @@ def sliced(trace: Trace, x: Value, ids: Sequence[Value], shape: Shape) -> Value 
         if ramp is None or [*ramp.steps.values()] != [ONE]:
             return None
         [axis] = ramp.steps
-        if not never_negative(ramp.start, trace.naturals) or len(shape) + axis in (p.axis for p in picks):
+        if not never_negative(ramp.start, trace.naturals) or len(shape) + axis in (
+            p.axis for p in picks
+        ):
             return None
         picks.append(Pick(len(shape) + axis, ramp.start))
     for axis, (pick, size) in enumerate(zip(picks, x.shape, strict=False)):

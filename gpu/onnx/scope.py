@@ -14,13 +14,13 @@ from gpu.compiler.graph import Graph, Node, Weight
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError, Statement, blaming
 from gpu.compute.trace import Task, Trace
-from gpu.compute.values import Collective, Value
+from gpu.compute.values import Apply, Collective, Value
 from gpu.errors import Code, Failure
 from gpu.onnx.call import Call, Operator, Operators
 from gpu.onnx.constants import SMALL, Constants
 from gpu.onnx.folding import Folder, Unknown
 from gpu.onnx.refusals import Unsupported, not_supported, printable
-from gpu.onnx.rewrites import READ_SHAPES, reads_of, with_linear_layers
+from gpu.onnx.rewrites import LINEAR, READ_SHAPES, reads_of, with_linear_layers
 from gpu.pipeline.expressions import ExpressionError
 from gpu.pipeline.model import ComputeStep, ModelStep
 from gpu.pipeline.types import brief
@@ -33,6 +33,12 @@ def check_operators(graph: Graph, operators: Operators, step: str) -> None:
     nodes = (node for each in graph.walk() for node in each.nodes)
     if unknown := [(node, "") for node in nodes if node.operator not in operators]:
         raise not_supported(unknown, step)
+
+
+def step_of(node: Node, model: ModelStep) -> ComputeStep:
+    """What errors, graphs and profiles know a node by."""
+    label, operator = printable(node.name), "MatMul" if node.operator == LINEAR else node.operator
+    return ComputeStep(pointer=model.pointer, label=label, text=f"{operator} {label}")
 
 
 class _Skipped(Exception):
@@ -80,7 +86,7 @@ class Scope:
             raise LoweringError(f"there is no support for {reason}") from None
         finally:
             trace.statement = outer
-        trace.tasks[first:] = _named_after_layers(trace.tasks[first:])
+        trace.tasks[first:] = _named_after_layers(trace.tasks[first:], outer)
         return outputs
 
     def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
@@ -118,9 +124,8 @@ class Scope:
             detail = f"the model has more than {_MAX_CALLS} nodes with its loops written out"
             raise Failure(Code.TooLarge, detail, step=run.step.label, limit=_MAX_CALLS)
         inputs = [self._value(name) if name else None for name in node.inputs]
-        label = printable(node.name)
-        step = ComputeStep(pointer=run.step.pointer, label=label, text=f"{node.operator} {label}")
-        statement = Statement(step, label, (), lambda _: None, frozenset(), step.text)
+        step = step_of(node, run.step)
+        statement = Statement(step, step.label, (), lambda _: None, frozenset(), step.text)
         call = Call(trace, node, opset, run.constants, self)
         with blaming(step, step.text):
             results = self._folded(call, statement, inputs)
@@ -134,6 +139,8 @@ class Scope:
     def _kept(self, value: Value, uses: int) -> Value:
         if value in self._run.constants.arrays or not uses:
             return value
+        if isinstance(value, Apply) and value.operation == "cast" and value.operands[0].is_view:
+            return value  # Such as rows of a float16 table, which are as quick to read again.
         return self._run.trace.keep(self._run.trace.lighten(value), uses)
 
     def _folded(
@@ -184,13 +191,14 @@ class Scope:
         return listed
 
 
-def _named_after_layers(tasks: Sequence[Task]) -> Iterator[Task]:
+def _named_after_layers(tasks: Sequence[Task], model: Statement) -> Iterator[Task]:
     """A kernel takes the name of its last statement: make that the product or the reduction.
 
     Work on a layer's result is stored only when the next layer asks, and would get that name.
     """
     layers: dict[str, tuple[int, Statement]] = {}
     for place, task in enumerate(tasks):
+        task = task._replace(statements=tuple(s for s in task.statements if s is not model))
         if isinstance(task.value, Collective):
             layers[task.tensor] = place, task.statements[-1]
         elif sources := [layers[name] for name in task.value.reads if name in layers]:

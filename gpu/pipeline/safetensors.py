@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 
 from gpu.process.json_text import parse_json
-
-from gpu.pipeline.types import brief
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 

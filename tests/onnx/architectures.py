@@ -45,49 +45,57 @@ class Builder:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def encoder(layers=6, width=384, heads=12, words=30522):
-    """BERT's kind, from `input_ids` and `attention_mask` to their mean, `y`. MiniLM by default."""
+def encoder(layers, width, heads, words):
+    """BERT's kind, from `input_ids` and `attention_mask` to their mean, `y`."""
     b = Builder()
     ids, mask = (b.input(n, TensorProto.INT64, "b", "s") for n in ("input_ids", "attention_mask"))
-
-    def shape_of(x, *rest):
-        sizes = (b.Unsqueeze(b.Gather(b.Shape(x), axis), [0]) for axis in (0, 1))
-        return b.Concat(*sizes, list(rest), axis=0)
-
-    def norm(x):
-        return b.LayerNormalization(x, 1 + b.random(width), b.random(width))
-
-    def by_head(h, *order):
-        split = b.Reshape(b.linear(h, width, width), shape_of(h, -1, width // heads))
-        return b.Transpose(split, perm=order)
 
     rows, columns = (b.Range(0, b.Gather(b.Shape(ids), axis), 1) for axis in (0, 1))
     flat = b.Add(b.Mul(b.Unsqueeze(rows, [1, 2, 3]), b.Gather(b.Shape(mask), 1)), columns)
     seen = b.Gather(b.Reshape(b.Cast(mask, to=TensorProto.BOOL), [-1]), flat)
     bias = b.Where(seen, 0.0, -math.inf)
-    h = norm(b.Gather(b.random(words, width), ids))
+    norms = ((1 + b.random(width), b.random(width)) for _ in itertools.count())
+    h = b.LayerNormalization(b.Gather(b.random(words, width), ids), *next(norms))
     for _ in range(layers):
-        scale = (width // heads) ** -0.25
-        q, k, v = by_head(h, 0, 2, 1, 3), by_head(h, 0, 2, 3, 1), by_head(h, 0, 2, 1, 3)
-        p = b.Softmax(b.Add(b.MatMul(b.Mul(q, scale), b.Mul(k, scale)), bias))
-        mixed = b.MatMul(b.Where(b.IsNaN(p), np.float32([0]), p), v)
-        joined = b.Reshape(b.Transpose(mixed, perm=(0, 2, 1, 3)), shape_of(h, -1))
-        h = norm(b.Add(b.linear(joined, width, width), h))
-        u = b.linear(h, width, 4 * width)
-        u = b.Mul(b.Mul(u, b.Add(b.Erf(b.Div(u, 2**0.5)), 1.0)), 0.5)
-        h = norm(b.Add(b.linear(u, 4 * width, width), h))
+        sides = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
+        layer = [(b.random(k, n, scale=k**-0.5), b.random(n)) for k, n in sides]
+        h = encoder_layer(b, h, heads, layer, [next(norms), next(norms)], bias)
     return b.model(b.ReduceMean(h, axes=[1], keepdims=0, name="y"))
 
 
-def resnet(widths=(64, 64, 128, 128, 256, 256, 512, 512), classes=1000, sides=(224, 224)):
-    """From `image` to `logits`, with a block for each width. ResNet-18 by default."""
+def encoder_layer(b, h, heads, linears, norms, mask=None):
+    """`linears` has a weight, and any bias, for Q, K, V, the mix, the way up and the way down."""
+    size = len(linears[0][0]) // heads
+
+    def linear(x, which):
+        weight, *bias = linears[which]
+        return b.Add(*bias, b.MatMul(x, weight)) if bias else b.MatMul(x, weight)
+
+    def reshaped(x, *rest):
+        sizes = (b.Unsqueeze(b.Gather(b.Shape(h), axis), [0]) for axis in (0, 1))
+        return b.Reshape(x, b.Concat(*sizes, list(rest), axis=0))
+
+    orders = (0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)
+    q, k, v = (b.Transpose(reshaped(linear(h, n), -1, size), perm=orders[n]) for n in range(3))
+    scores = b.MatMul(b.Mul(q, size**-0.25), b.Mul(k, size**-0.25))
+    p = b.Softmax(b.Add(scores, mask) if mask else scores)
+    mixed = b.MatMul(b.Where(b.IsNaN(p), np.float32([0]), p), v)
+    joined = reshaped(b.Transpose(mixed, perm=(0, 2, 1, 3)), -1)
+    h = b.LayerNormalization(b.Add(linear(joined, 3), h), *norms[0])
+    u = linear(h, 4)
+    u = b.Mul(b.Mul(u, b.Add(b.Erf(b.Div(u, 2**0.5)), 1.0)), 0.5)
+    return b.LayerNormalization(b.Add(linear(u, 5), h), *norms[1])
+
+
+def resnet(widths, classes):
+    """From `image` to `logits`, with a block for each width."""
     b = Builder()
 
     def conv(x, before, after, side, stride):
         filters = b.random(after, before, side, side, scale=(before * side * side) ** -0.5)
         return b.Conv(x, filters, b.random(after), strides=[stride] * 2, pads=[side // 2] * 4)
 
-    x = b.Relu(conv(b.input("image", TensorProto.FLOAT, "b", 3, *sides), 3, widths[0], 7, 2))
+    x = b.Relu(conv(b.input("image", TensorProto.FLOAT, "b", 3, 224, 224), 3, widths[0], 7, 2))
     x = b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for before, after in itertools.pairwise([widths[0], *widths]):
         stride = 1 if before == after else 2

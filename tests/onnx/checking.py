@@ -36,7 +36,9 @@ def check(server, model, *requests, tolerance=1e-5, **members):
     for inputs in requests:
         got = replay(server, name, inputs)
         for output, expected in answers(model, inputs).items():
-            assert (got[output].dtype, got[output].shape) == (expected.dtype, expected.shape), output
+            assert (got[output].dtype, got[output].shape) == (expected.dtype, expected.shape), (
+                output
+            )
             assert_allclose(got[output], expected, tolerance, tolerance, err_msg=output)
     return name
 

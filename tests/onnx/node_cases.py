@@ -198,7 +198,9 @@ def _difference(case, outputs, answers):
         same = got == expected
         if is_float(got.dtype):
             rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
-            same = np.isclose(got.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True)
+            same = np.isclose(
+                got.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True
+            )
         if not same.all():
             return f"{name} has {got[~same][:4]} for {expected[~same][:4]}"
     return None

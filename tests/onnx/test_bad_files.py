@@ -40,7 +40,9 @@ def doubling(depth, last="b = Neg(a)"):
     head = '<domain: "own", opset_import: ["": 20, "own": 1]>'
     bodies = [f"t = own.F{n + 1}(a) b = own.F{n + 1}(t)" for n in range(depth)]
     functions = (f"{head} F{n} (a) => (b) {{ {body} }}" for n, body in enumerate([*bodies, last]))
-    return model_of("g (float[1] x) => (float[1] y) { y = own.F0(x) }", functions="\n".join(functions))
+    return model_of(
+        "g (float[1] x) => (float[1] y) { y = own.F0(x) }", functions="\n".join(functions)
+    )
 
 
 def one_node(node, opset=20):
@@ -64,22 +66,31 @@ BAD = {
     "bad window": (one_node("y = MaxPool<kernel_shape = [2]>(x)"), "CodeGen", "MaxPool y"),
     "vast": (
         one_node("s = Constant<value_ints = [1000000000, 1000000000]>() y = ConstantOfShape(s)"),
-        "TooLarge",
-        "'y'",
+        "InvalidLaunchConfig",
+        "the limit is",
     ),
-    "hidden name": (model_of('g (float[1] "$status") => (float[1] y) { y = Neg("$status") }'), "Validation", "cannot be the name"),
+    "hidden name": (
+        model_of('g (float[1] "$status") => (float[1] y) { y = Neg("$status") }'),
+        "Validation",
+        "cannot be the name",
+    ),
 }
 
 
 @pytest.mark.parametrize("case", BAD)
 def test_a_bad_model_gets_a_clear_error(server, case):
     model, code, words = BAD[case]
-    assert words in problem(server.http.post("/v1/pipelines", json=alone(server, model)), code)["detail"]
+    assert (
+        words
+        in problem(server.http.post("/v1/pipelines", json=alone(server, model)), code)["detail"]
+    )
 
 
 def test_a_weight_file_that_is_cut_short(server):
     step = {"onnx": upload(server, external("w")), "files": {"w": upload(server, bytes(100))}}
-    detail = problem(server.http.post("/v1/pipelines", json={"steps": [step]}), "Validation")["detail"]
+    detail = problem(server.http.post("/v1/pipelines", json={"steps": [step]}), "Validation")[
+        "detail"
+    ]
     assert "'w' is cut short: it has 100 bytes, and its weights need 4,096" in detail
 
 
@@ -103,7 +114,11 @@ def test_an_empty_file_is_named(tmp_path):
 
 def test_a_damaged_model_is_lowered_or_refused():
     """Any other exception would be an Internal."""
-    data, rng, refused = encoder(layers=1, width=4, heads=2, words=3).SerializeToString(), random.Random(0), 0
+    data, rng, refused = (
+        encoder(layers=1, width=4, heads=2, words=3).SerializeToString(),
+        random.Random(0),
+        0,
+    )
     for _ in range(200):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 127, 255])

@@ -10,8 +10,7 @@ from gpu.compute import views
 from gpu.compute.elementwise import same_size
 from gpu.compute.shaping import Axes
 from gpu.compute.sizes import at_least_zero
-from gpu.compute.values import Load, Value, count
-from gpu.compute.values import permuted
+from gpu.compute.values import Load, Value, count, permuted
 from gpu.compute.views import axis_of, stretched
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.refusals import Unsupported

@@ -76,9 +76,7 @@ def _activation(
     formula, defaults = ACTIVATIONS[name]
     given = {"alpha": alpha, "beta": beta, "gamma": gamma}
     attributes = defaults | {key: each for key, each in given.items() if each is not None}
-    return call.like(
-        call(formula, x=x if name == "Relu" else call.wide(x), **attributes), x
-    )
+    return call.like(call(formula, x=x if name == "Relu" else call.wide(x), **attributes), x)
 
 
 def _gelu(call: Call, x: Value, approximate: str = "none") -> Value:

@@ -21,9 +21,7 @@ _SOURCES = {
     "pytorch_half_pixel": "where(new > 1, (i + 0.5) / scale - 0.5, 0)",
     "align_corners": "where(new > 1, i * (old - 1) / (new - 1), 0)",
     "asymmetric": "i / scale",
-    "tf_crop_and_resize": (
-        "(low + (high - low) * where(new > 1, i / (new - 1), 0.5)) * (old - 1)"
-    ),
+    "tf_crop_and_resize": ("(low + (high - low) * where(new > 1, i / (new - 1), 0.5)) * (old - 1)"),
 }
 """Where element `i` of the result lies in the source, by `coordinate_transformation_mode`."""
 _NEAREST = {

@@ -42,7 +42,11 @@ def _gather_elements(call: Call, x: Value, ids: Value, axis: int = 0) -> Value:
 
 
 def _coordinates(call: Call, ids: Value) -> list[Value]:
-    if isinstance(ids, Apply) and ids.operation == JOINED and ids.operands[0].shape == ids.shape[-1:]:
+    if (
+        isinstance(ids, Apply)
+        and ids.operation == JOINED
+        and ids.operands[0].shape == ids.shape[-1:]
+    ):
         return [reshaped(each, ids.shape[:-1]) for each in ids.operands[1:]]
     [depth] = call.numbers([size.constant or size for size in ids.shape[-1:]], "depth")
     return [call("ids[..., at]", ids=ids, at=at) for at in range(min(depth, 32))]

@@ -76,7 +76,9 @@ def _hardmax(call: Call, x: Value, axis: int = -1) -> Value:
 def _log_softmax(call: Call, x: Value, axis: int = -1) -> Value:
     """The largest element's 1 stays out of the sum, or a logarithm near 0 would round to it."""
     gaps = call("x - amax(x, axis, keepdims=True)", x=call.wide(x), axis=axis)
-    ties = call.like(call("sum(int32(gaps == 0), axis, keepdims=True) - 1", gaps=gaps, axis=axis), gaps)
+    ties = call.like(
+        call("sum(int32(gaps == 0), axis, keepdims=True) - 1", gaps=gaps, axis=axis), gaps
+    )
     formula = "gaps - log1p(sum(where(gaps == 0, 0, exp(gaps)), axis, keepdims=True) + ties)"
     return call.like(call(formula, gaps=gaps, axis=axis, ties=ties), x)
 

@@ -140,7 +140,7 @@ def _concat(call: Call, *parts: Value, axis: int) -> Value:
     filled = [each for each in parts if each.shape[axis] != ZERO] or [first]
     if len(filled) == 1:
         return filled[0]
-    are_ids = all((p.dtype, p.shape, p.reads) == (INT64, first.shape, set()) for p in parts)
+    are_ids = all((p.dtype, p.shape) == (INT64, first.shape) and not p.reads for p in parts)
     if are_ids and 0 < axis == first.rank - 1 and first.shape[-1] == ONE and len(parts) <= 8:
         place = Position(INT64, (integer(len(parts)),))
         shape = (*first.shape[:-1], *place.shape)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from gpu.compute import windows
 from gpu.compute.shaping import Axes, along
 from gpu.compute.sizes import elements, strides
-from gpu.compute.values import FLOAT16, FLOAT32, INT64, Position, Value, number
-from gpu.compute.values import permuted
+from gpu.compute.values import FLOAT16, FLOAT32, INT64, Position, Value, number, permuted
 from gpu.compute.views import reshaped
 from gpu.compute.windows import Pads
 from gpu.onnx.call import Call, Operators
