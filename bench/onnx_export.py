@@ -1,7 +1,7 @@
 """Writes the models that `bench.onnx_models` reads into a folder, by both of PyTorch's exporters.
 
-Run it as `python -m bench.onnx_export FOLDER`. It needs `pip install torch transformers onnxscript`,
-and about 4 GB.
+Run it as `python -m bench.onnx_export FOLDER`, with 4 GB free there, after
+`pip install torch transformers onnxscript`.
 """
 
 from __future__ import annotations
