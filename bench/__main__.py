@@ -7,6 +7,7 @@ BENCHMARKS = (
     "serving",
     "gpu",
     "models",
+    "onnx_nodes",
     "sessions",
     "faults",
     "programs",

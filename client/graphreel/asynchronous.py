@@ -78,10 +78,13 @@ class AsyncClient:
         replace: bool = False,
         if_match: str | None = None,
         reset_state: bool = False,
+        precision: str | None = None,
+        batch: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
     ) -> AsyncPipeline:
-        """Submits a document with its arrays, or a JSON or YAML file with the blobs that it names.
+        """Submits a document with its arrays, a JSON or YAML file with its blobs, or an ONNX model.
 
+        `name`, `precision` and `batch` set those members of the document.
         Without `replace`, a name that holds another document is a Conflict. `if_match` is the
         digest that a replace expects to find, and `reset_state` lets it drop live state.
         """
@@ -91,7 +94,8 @@ class AsyncClient:
         else:
             file = await self._read(pipeline_file.read_pipeline, pipeline)
             document, blobs = file.document, file.blobs
-        document = {**document, "name": name} if name else document
+        members = {"name": name, "precision": precision, "batch": batch}
+        document = {**document, **{key: value for key, value in members.items() if value}}
         replacing = replace and isinstance(document.get("name"), str)
         require(replacing or if_match is None, "if_match", "given with `replace` and a name")
         require(replacing or not reset_state, "reset_state", "given with `replace` and a name")

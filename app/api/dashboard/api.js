@@ -36,9 +36,9 @@ export async function storedNames() {
 /** Times the nodes of a graph, in a replay of its shape with zeros as inputs. */
 export async function profile(name, { inputs, values }, declared) {
   const zeros = ([size, ...rest]) => (size == null ? 0 : Array(size).fill(zeros(rest)));
-  const given = Object.entries(declared ?? {})
-    .filter(([input, declaration]) => !(input in inputs && declaration.default != null))
-    .map(([input]) => [input, input in inputs ? zeros(inputs[input]) : values[input]]);
+  const given = Object.keys({ ...inputs, ...declared }) // A model may declare inputs of its own.
+    .filter((input) => !(input in inputs && declared?.[input]?.default != null))
+    .map((input) => [input, input in inputs ? zeros(inputs[input]) : values[input]]);
   const body = JSON.stringify({ mode: "profile", outputs: [], inputs: Object.fromEntries(given) });
   const response = await request(`${pipelinePath(name)}/replay`, { method: "POST", body });
   return (await response.json()).profile;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request
@@ -18,6 +19,7 @@ from app.wire.documents import read_document
 from app.wire.dot import to_dot
 from gpu.errors import Code, Failure
 from gpu.pipeline.document import check_name
+from gpu.pipeline.model import spell
 from gpu.pipeline.problems import invalid
 from gpu.pipeline.schema import json_schema
 from gpu.pipeline.types import brief, misfit
@@ -78,6 +80,9 @@ async def list_pipelines(shared: Shared, limit: PageSize = 100, cursor: Cursor =
 @router.get("/pipelines/{name}", response_model=schemas.Pipeline)
 async def get_pipeline(shared: Shared, name: Name) -> Response:
     stored = await shared.registry.stored(name)
+    if _has_model(stored.document):
+        with suppress(Failure):  # One that no longer builds can still be read.
+            await shared.registry.get(name)
     return await rendered(describe(shared, stored), etag=f'"{stored.digest}"')
 
 
@@ -104,11 +109,21 @@ async def get_schema() -> dict[str, Any]:
     return json_schema()
 
 
+def _has_model(holder: dict[str, Any]) -> bool:
+    inner = [step for body in ("steps", "else") for step in holder.get(body) or ()]
+    return "onnx" in holder or any(map(_has_model, inner))
+
+
 def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
-    stats, isolated = schemas.PipelineStats(), False
+    stats, isolated, added = schemas.PipelineStats(), False, {}
     if pipeline := shared.registry.loaded.get(stored.name):
         counters, status = pipeline.counters, pipeline.status
         isolated = status.isolated
+        added = {
+            name: each.dtype.name if each.shape is None else spell(each.dtype, each.shape)
+            for name, each in pipeline.program.inputs.items()
+            if name not in stored.document.get("inputs", ())
+        }
         stats = schemas.PipelineStats(
             replays=counters.replays,
             captures=status.captures,
@@ -119,7 +134,7 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
             queue_ns=counters.queue_ns,
             run_ns=counters.run_ns,
         )
-    return schemas.Pipeline(**stored._asdict(), isolated=isolated, stats=stats)
+    return schemas.Pipeline(**stored._asdict(), model_inputs=added, isolated=isolated, stats=stats)
 
 
 async def submit(
