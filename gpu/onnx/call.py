@@ -29,6 +29,9 @@ Operator: TypeAlias = Callable[..., Value | Sequence[Value | None]]
 """Takes a `Call`, then a node's inputs, then its attributes by their names in snake case."""
 Operators: TypeAlias = Mapping[str, Operator]
 
+ROUNDED = "rounded total"
+"""Marks the cast of a total to 16 bits, which a node that works in float32 can do without."""
+
 
 class Enclosing(Protocol):
     """The graph that a node is in."""
@@ -91,6 +94,8 @@ class Call:
 
     def wide(self, value: Value) -> Value:
         """16-bit floats as float32, so that a formula rounds only its result."""
+        if isinstance(value, Apply) and value.operation == ROUNDED:
+            return value.operands[0]
         return cast(self.trace, value, FLOAT32) if is_half(value.dtype) else value
 
     def narrow(self, value: Value) -> Value:

@@ -16,6 +16,7 @@ from gpu.compute.sizes import at_least_zero, never_negative, quotient
 from gpu.compute.trace import Task, Trace
 from gpu.compute.values import (
     BOOL,
+    INT64,
     Apply,
     Literal,
     Load,
@@ -26,7 +27,16 @@ from gpu.compute.values import (
     View,
 )
 from gpu.onnx.constants import READABLE, Constants
-from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer, maximum, minimum
+from gpu.pipeline.expressions import (
+    ONE,
+    ZERO,
+    Expression,
+    cdiv,
+    integer,
+    maximum,
+    minimum,
+    names_in,
+)
 from gpu.pipeline.types import INTEGER_RANGES, Array, DType, is_float
 
 _FOLDS: Mapping[str, np.ufunc] = {
@@ -126,7 +136,12 @@ class Folder:
             truth, *choices = operands
             alike = choices[0].dtype == choices[1].dtype
             return np.where(truth, *(choices if alike else map(_symbolic, choices)))
-        if any(operand.dtype == object for operand in operands):
+        if sizes := [size for each in operands if each.dtype == object for size in each.flat]:
+            if (
+                value.dtype not in (INT64, BOOL)
+                and names_in(sizes) & self._trace.catalogue.scalars.keys()
+            ):
+                raise Unknown  # Unlike a dim, a scalar may well wrap around or be rounded.
             if name == "cast":
                 return self._cast(operands[0], value.dtype)
             return self._each(_LOGIC.get(name, name) if value.dtype == BOOL else name, *operands)

@@ -51,6 +51,11 @@ def test_shape_arithmetic_is_folded_over_dims(server):
     check(server, model, *({"x": normal(n, m)} for n, m in [(7, 2), (2, 7), (3, 3), (1, 1)]))
 
 
+def test_a_scalar_wraps_around_in_its_own_type(server):
+    model = model_of("g (int32 k) => (bool y) { square = Mul(k, k) y = Less(square, k) }")
+    check(server, model, *({"k": np.array(k, np.int32)} for k in (3, 50_000)))
+
+
 def test_slices_and_pads_at_the_edges(server):
     b = Builder()
     x, far = b.input("x", TensorProto.FLOAT, "n"), 2**63 - 1

@@ -21,14 +21,16 @@ Body: TypeAlias = Callable[[Expression, Sequence[Value]], Sequence[Value]]
 """Takes the round and what is carried. Gives what is carried on, then what the round emits."""
 
 _WRITTEN_OUT = 8
-"""A loop of so few rounds is lowered once for each, so that they fuse and fold."""
+"""An innermost loop of so few rounds is lowered once for each, so that they fuse and fold."""
 _MAX_ROUNDS = integer(1_000_000)
 
 
 def repeated(call: Call, rounds: Expression, carried: Sequence[Value], body: Body) -> list[Value]:
     """What is carried after the last round, then each emitted value with the rounds as axis 0."""
     trace, kept = call.trace, len(carried)
-    if rounds.constant in range(1, _WRITTEN_OUT + 1):
+    inner = (node for graph in call.node.graphs() for each in graph.walk() for node in each.nodes)
+    is_innermost = all(node.operator not in ("Loop", "Scan") for node in inner)
+    if rounds.constant in range(1, _WRITTEN_OUT + 1) and is_innermost:
         emitted = []
         for turn in range(rounds.evaluate({})):
             results = body(integer(turn), carried)

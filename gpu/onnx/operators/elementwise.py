@@ -13,7 +13,7 @@ from gpu.pipeline.expressions import ONE
 from gpu.pipeline.types import is_float
 
 _SAME_NAME = (
-    "Abs Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Reciprocal Round Sigmoid Sign Sin Sinh Sqrt "
+    "Abs Ceil Cos Cosh Erf Exp Expm1 Floor Log1p Reciprocal Round Sigmoid Sign Sin Sinh Sqrt "
     "Tan Tanh Add Equal Greater Less IsNaN"
 )
 _OPERATIONS = {
@@ -159,6 +159,7 @@ def _dropout(
 OPERATORS: Operators = {
     **{name: partial(_operation, operation) for name, operation in _OPERATIONS.items()},
     **{name: partial(_activation, name) for name in ACTIVATIONS},
+    "Log": lambda call, x: call.like(call("log(x)", x=call.wide(x)), x),
     "Gelu": _gelu,
     "Shrink": _shrink,
     "PRelu": lambda call, x, slope: call("where(x < 0, slope * x, x)", x=x, slope=slope),

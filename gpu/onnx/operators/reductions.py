@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from gpu.compute import resampling
 from gpu.compute.shaping import along
-from gpu.compute.values import BOOL, INT64, Position, Value
+from gpu.compute.values import BOOL, INT64, Apply, Position, Value
 from gpu.compute.views import axes_of, axis_of, reshaped
-from gpu.onnx.call import Call, Listed, Operators
+from gpu.onnx.call import ROUNDED, Call, Listed, Operators
 from gpu.onnx.operators.shapes import part
 from gpu.pipeline.expressions import ONE, ZERO
 from gpu.pipeline.types import INTEGER_RANGES, is_float
@@ -49,7 +50,13 @@ def _reduce(
     source = x if kind in ("Max", "Min") else call.wide(x)
     if not chosen:  # Each element is a row of its own.
         source, chosen = reshaped(source, (*x.shape, ONE)), (x.rank,)
-    return reshaped(call.like(call(_FORMULAS[kind], x=source, axes=chosen), x), shape)
+    total = reshaped(call(_FORMULAS[kind], x=source, axes=chosen), shape)
+    result = call.like(total, x)
+    return (
+        replace(result, operation=ROUNDED)
+        if source.dtype != x.dtype and isinstance(result, Apply)
+        else result
+    )
 
 
 def _arg(
