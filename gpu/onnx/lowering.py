@@ -16,6 +16,7 @@ from gpu.compute.trace import Trace
 from gpu.compute.values import Value
 from gpu.compute.views import reshaped
 from gpu.driver.interface import DeviceInfo
+from gpu.onnx.bags import with_bags
 from gpu.onnx.constants import Constants
 from gpu.onnx.operators import OPERATORS
 from gpu.onnx.rewrites import needed_by
@@ -53,7 +54,7 @@ class _Model:
     def __init__(self, step: ModelStep, constants: Constants) -> None:
         self.step = step
         self._constants = constants
-        self._graph = needed_by(step.graph, tuple(step.outputs))
+        self._graph = needed_by(with_bags(step.graph), tuple(step.outputs))
         self._results: list[Value] = []
         check_operators(self._graph, OPERATORS, step.label)
 

@@ -15,30 +15,31 @@ from gpu.pipeline.expressions import ONE, ZERO, Expression
 from gpu.pipeline.model import Shape
 
 
-class _Ramp(NamedTuple):
+class Ramp(NamedTuple):
     """`start`, plus a step for each move along those axes, which are counted from the last."""
 
     start: Expression
     steps: Mapping[int, Expression]
 
 
-def _ramp(ids: Value) -> _Ramp | None:
+def ramp_of(ids: Value) -> Ramp | None:
+    """None unless the ids are made of ranges by sums and fixed factors."""
     if ids.dtype != INT64 or ids.reads:
         return None
     match ids:
         case Value(exact=Expression() as start):
-            return _Ramp(start, {})
+            return Ramp(start, {})
         case Position():
-            return _Ramp(ZERO, {} if ids.shape == (ONE,) else {-1: ONE})
-        case Reshape() if (ramp := _ramp(ids.source)) is not None:
+            return Ramp(ZERO, {} if ids.shape == (ONE,) else {-1: ONE})
+        case Reshape() if (ramp := ramp_of(ids.source)) is not None:
             old, new = _long_axes(ids.source.shape), _long_axes(ids.shape)
             if [*old.values()] == [*new.values()]:
                 moved = dict(zip(old, new, strict=True))
-                return _Ramp(ramp.start, {moved[axis]: step for axis, step in ramp.steps.items()})
-        case View() if (ramp := _ramp(ids.source)) is not None:
+                return Ramp(ramp.start, {moved[axis]: step for axis, step in ramp.steps.items()})
+        case View() if (ramp := ramp_of(ids.source)) is not None:
             return _viewed(ramp, ids)
         case Apply(operation="add" | "multiply", operands=[left, right]):
-            a, b = _ramp(left), _ramp(right)
+            a, b = ramp_of(left), ramp_of(right)
             return a and b and _combined(ids.operation, a, b)
     return None
 
@@ -47,7 +48,7 @@ def _long_axes(shape: Shape) -> dict[int, Expression]:
     return {axis: size for axis, size in enumerate(shape, -len(shape)) if size != ONE}
 
 
-def _viewed(ramp: _Ramp, view: View) -> _Ramp | None:
+def _viewed(ramp: Ramp, view: View) -> Ramp | None:
     start, steps = ramp.start, {}
     for axis, step in ramp.steps.items():
         pick = view.picks[axis]
@@ -56,25 +57,25 @@ def _viewed(ramp: _Ramp, view: View) -> _Ramp | None:
         start += pick.start * step
         if pick.axis is not None and view.shape[pick.axis] != ONE:
             steps[pick.axis - view.rank] = pick.step * step
-    return _Ramp(start, steps)
+    return Ramp(start, steps)
 
 
-def _combined(operation: str, a: _Ramp, b: _Ramp) -> _Ramp | None:
+def _combined(operation: str, a: Ramp, b: Ramp) -> Ramp | None:
     if operation == "add":
         both = {
             axis: a.steps.get(axis, ZERO) + b.steps.get(axis, ZERO) for axis in {*a.steps, *b.steps}
         }
-        return _Ramp(a.start + b.start, both)
+        return Ramp(a.start + b.start, both)
     if a.steps and b.steps:
         return None
     a, factor = (a, b.start) if a.steps else (b, a.start)
-    return _Ramp(a.start * factor, {axis: step * factor for axis, step in a.steps.items()})
+    return Ramp(a.start * factor, {axis: step * factor for axis, step in a.steps.items()})
 
 
 def sliced(trace: Trace, x: Value, ids: Sequence[Value], shape: Shape) -> Value | None:
     """`x[*ids]`, where the ids broadcast to `shape`, if each runs along an axis of its own."""
     picks: list[Pick] = []
-    for ramp in map(_ramp, ids):
+    for ramp in map(ramp_of, ids):
         if ramp is None or [*ramp.steps.values()] != [ONE]:
             return None
         [axis] = ramp.steps
@@ -94,7 +95,7 @@ def sliced(trace: Trace, x: Value, ids: Sequence[Value], shape: Shape) -> Value 
 def unflattened(x: Value, ids: Value) -> Value | None:
     """`ravel(x)[ids]`, if the ids only go through the elements of `x` again, axis by axis."""
     x = x.source if isinstance(x, Reshape) else x
-    if (ramp := _ramp(ids)) is None or ramp.start != ZERO:
+    if (ramp := ramp_of(ids)) is None or ramp.start != ZERO:
         return None
     found = {(step, ids.shape[axis]): ids.rank + axis for axis, step in ramp.steps.items()}
     wanted = list(zip(strides(x.shape), x.shape, strict=True))

@@ -16,6 +16,7 @@ from gpu.compute.syntax import LoweringError, Statement, blaming
 from gpu.compute.trace import Task, Trace
 from gpu.compute.values import Apply, Collective, Value
 from gpu.errors import Code, Failure
+from gpu.onnx.bags import BAGS
 from gpu.onnx.call import Call, Operator, Operators
 from gpu.onnx.constants import SMALL, Constants
 from gpu.onnx.folding import Folder, Unknown
@@ -25,6 +26,7 @@ from gpu.pipeline.expressions import ExpressionError
 from gpu.pipeline.model import ComputeStep, ModelStep
 from gpu.pipeline.types import brief
 
+_SHOWN_AS = {LINEAR: "MatMul", BAGS: "Loop"}
 _MAX_CALLS = 100_000
 """Loops that are written out multiply a model's nodes."""
 
@@ -37,7 +39,7 @@ def check_operators(graph: Graph, operators: Operators, step: str) -> None:
 
 def step_of(node: Node, model: ModelStep) -> ComputeStep:
     """What errors, graphs and profiles know a node by."""
-    label, operator = printable(node.name), "MatMul" if node.operator == LINEAR else node.operator
+    label, operator = printable(node.name), _SHOWN_AS.get(node.operator, node.operator)
     return ComputeStep(pointer=model.pointer, label=label, text=f"{operator} {label}")
 
 

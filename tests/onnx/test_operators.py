@@ -148,6 +148,47 @@ def test_branches_and_loops(server):
     check(server, model, *({"x": x, "rounds": np.array(n)} for x, n in requests))
 
 
+NUMBERS = f"""<int64 zero = {{0}}, int64 one = {{1}}, int64[1] front = {{0}},
+    int64[1] second = {{1}}, int64[1] third = {{2}}, int64[1] rest = {{-1}},
+    int64[1] end = {{{2**63 - 1}}}, bool yes = {{1}}, float[1, 2] nothing = {{0, 0}}>"""
+SCRIPTED_BAGS = """
+    shape = Shape(ids) many = Gather(shape, zero) last = Unsqueeze(many, front)
+    bounds = Concat<axis = 0>(offsets, last)
+    ends = Slice(bounds, second, end, front, second)
+    sizes = Shape(ends) bags = Gather(sizes, zero)
+    y = Loop(bags, yes) <body = bag (int64 i, bool go) => (bool more, float[2] total) {
+        a = Gather(bounds, i) b = Gather(ends, i)
+        first = Unsqueeze(a, front) stop = Unsqueeze(b, front)
+        own = Slice(ids, first, stop, front) rows = Gather(table, own)
+        total = ReduceSum<keepdims = 0>(rows, front) more = Cast<to = 9>(yes) }>"""
+DYNAMO_BAGS = """
+    rows = Gather(table, ids) last = Shape(ids) bags = Size(offsets)
+    bounds = Concat<axis = 0>(offsets, last) empty = SequenceEmpty() any = Less(zero, bags)
+    all, done = Loop("", any, empty, zero) <body = bag (int64 t, bool go, seq(float[1, 2]) s,
+        int64 i) => (bool more, seq(float[1, 2]) longer, int64 next) {
+        at = Reshape(i, rest) a = Add(at, second) b = Add(at, third)
+        first = Slice(bounds, at, a) stop = Slice(bounds, a, b) same = Equal(first, stop)
+        total = If(same) <then_branch = none () => (float[1, 2] z) { z = Identity(nothing) },
+            else_branch = some () => (float[1, 2] z) {
+                own = Slice(rows, first, stop) z = ReduceSum(own, front) }>
+        longer = SequenceInsert(s, total) next = Add(i, one) more = Less(next, bags) }>
+    y = ConcatFromSequence<axis = 0>(all)"""
+
+
+@pytest.mark.parametrize("loop", [SCRIPTED_BAGS, DYNAMO_BAGS], ids=["scripted", "dynamo"])
+def test_an_embedding_bag_is_no_loop(server, loop):
+    head = f"g (float[9, 2] table, int64[n] ids, int64[b] offsets) => (float[?, 2] y) {NUMBERS}"
+    inputs = {"table": normal(9, 2), "ids": np.arange(700) % 9}
+    each = [0], [0, 0, 3, 3, 650, 700], [5, 6]
+    model = model_of(f"{head} {{ {loop} }}")
+    name = check(
+        server, model, *(inputs | {"offsets": np.array(at)} for at in each), tolerance=1e-4
+    )
+    problem(server.post(name, inputs | {"offsets": [4, 2]}), "InvalidParameter")
+    other = model_of(f"{head} {{ {loop.replace('first, stop', 'stop, first')} }}")
+    problem(server.http.post("/v1/pipelines", json=alone(server, other)), "NotSupported")
+
+
 def test_an_old_opset_and_functions(server):
     twice = '<domain: "own", opset_import: ["": 11]> Twice (a) => (b) { b = Add(a, a) }'
     graph = """g (float[n, 2, 3] x) => (float[?, ?, ?] y) {

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from gpu.compute import gathering, sorting, views
+from gpu.compute.elementwise import same_size
 from gpu.compute.shaping import along, expand_dims
 from gpu.compute.sizes import elements
-from gpu.compute.values import INT64, Apply, Load, Position, Value, count
+from gpu.compute.values import INT64, Apply, KeyedScan, Load, Position, Value, count
 from gpu.compute.views import Slice, axis_of, checked_ids, reshaped
+from gpu.onnx.bags import BAGS
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.operators.shapes import JOINED, part
-from gpu.onnx.ranges import sliced, unflattened
+from gpu.onnx.ranges import ramp_of, sliced, unflattened
 from gpu.pipeline.expressions import ONE, ZERO
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -130,6 +132,30 @@ def reversed_up_to(
     return gathering.take_along_axis(call.trace, x, at, time_axis)
 
 
+def _bags(call: Call, rows: Value, offsets: Value, *ids: Value, mean: bool) -> Value:
+    trace, (many, width), [bags] = call.trace, rows.shape, offsets.shape
+    for each in ids:
+        same_size(trace, many, each, 0)
+    ramp = ramp_of(offsets)
+    size = ramp.steps.get(-1, many) if ramp and ramp.start == ZERO else None
+    if size and size * bags == many:  # As for ids of two axes.
+        even = reshaped(rows, (bags, size, width))
+        return call("mean(x, 1)" if mean else "sum(x, 1)", x=even)
+    bounds = call("concatenate((int64(offsets), full(1, n)))", offsets=offsets, n=many)
+    alarm = trace.alarm(offsets, "offsets that rise from 0 to the number of ids", "others")
+    misplaced = call("int64((at[:-1] < 0) | (at[:-1] > at[1:]))", at=bounds)
+    operands = misplaced, call("at[1:]", at=bounds)
+    ends = Apply(INT64, (bags,), "checked_id({0}, int64(1), {2}) + {1}", operands, alarm)
+    # Each row gets the total of its bag so far, and a row in front stands in for empty bags.
+    keys = trace.spill(call("searchsorted(at, arange(n), 'right')[:, None]", at=bounds, n=many))
+    wide = call.wide(rows)
+    totals = trace.spill(KeyedScan(wide.dtype, wide.shape, wide, (0,), "Sum", keys))
+    last = call("pad(x, ((1, 0), (0, 0)))[clip(ends, 0, n)]", x=totals, ends=ends, n=many)
+    sizes = call("(ends - at[:-1])[:, None]", ends=ends, at=bounds)
+    divisor = call.like(call("maximum(sizes, 1)", sizes=sizes), last) if mean else 1
+    return call.like(call("where(sizes > 0, last / n, 0)", sizes=sizes, last=last, n=divisor), rows)
+
+
 def _top_k(
     call: Call, x: Value, k: Value, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, ...]:
@@ -147,4 +173,5 @@ OPERATORS: Operators = {
     "OneHot": _one_hot,
     "ReverseSequence": reversed_up_to,
     "TopK": _top_k,
+    BAGS: _bags,
 }

@@ -12,7 +12,7 @@ from gpu.compiler.graph import Weight
 from gpu.compute import resampling, views
 from gpu.compute.elementwise import broadcast
 from gpu.compute.shaping import expand_dims, transpose
-from gpu.compute.sizes import at_least_zero, elements, ratio
+from gpu.compute.sizes import at_least_zero, elements, quotient, ratio
 from gpu.compute.values import FLOAT32, INT64, Apply, Pick, Position, Value, View
 from gpu.compute.views import Slice, axes_of, axis_of, reshaped, stretched
 from gpu.onnx.call import Call, Listed, Operators
@@ -81,6 +81,12 @@ def _eye_like(call: Call, x: Value, dtype: str | None = None, k: int = 0) -> Val
 def _range(
     call: Call, start: Value, limit: Value, delta: Value, stash_type: str | None = "float32"
 ) -> Value:
+    if not is_float(start.dtype) and (gaps := call.sizes(delta, "step"))[0].names:
+        [first], [last], [apart] = call.sizes(start, "length"), call.sizes(limit, "length"), gaps
+        call.trace.require(apart, ONE, None, "the step of a range")
+        many = quotient(last - first, apart) or cdiv(last - first, maximum(apart, 1))
+        formula, many = "first + arange(n) * step", at_least_zero(many, call.trace.naturals)
+        return call.like(call(formula, first=first, n=many, step=apart), start)
     [step] = call.numbers(delta, "step")
     if not is_float(start.dtype):
         [first], [last] = call.sizes(start, "length"), call.sizes(limit, "length")
