@@ -10,13 +10,14 @@ run: $(READY)
 
 setup: $(READY)
 
+# Tests often wait for a process, so four at once fill even two cores. The slow files sort first.
 test: $(READY)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTHON) -m pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 # The routes, the store and the commands, on the oldest libraries that pyproject.toml allows.
 test-oldest: $(READY)
 	$(PYTHON) .ci/oldest.py .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTHON) -m pytest -q -n auto --maxprocesses 4 \
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTHON) -m pytest -q -n 3 --dist loadfile \
 		-k "not uvicorn" tests/cli/test_commands.py tests/store/test_old_data.py \
 		$(addprefix tests/http/test_,application.py inference.py replay.py routes.py)
 
@@ -37,5 +38,5 @@ bench: $(READY)
 
 .venv/ready: pyproject.toml client/pyproject.toml constraints.txt
 	$(BASE_PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt -e ".[dev]" -e client
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt -e ".[dev]" -e client
 	touch $@

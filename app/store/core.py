@@ -243,7 +243,7 @@ def _record_uses(connection: Connection, name: str, digests: Sequence[str]) -> N
 
 
 def _encode(pipeline: StoredPipeline) -> Mapping[str, object]:
-    # Not a JSON column: the order of keys matters, and so do integers of any size.
+    # Not a JSON column: the order of keys matters, and so do NaN and integers of any size.
     document = dump_json(pipeline.document)
     return {
         "name": pipeline.name,
@@ -256,7 +256,8 @@ def _encode(pipeline: StoredPipeline) -> Mapping[str, object]:
 
 
 def _decode(row: Row[Any]) -> StoredPipeline:
-    return StoredPipeline(row.name, row.digest, parse_json(row.document), (*json.loads(row.dims),))
+    document = parse_json(row.document, constant=float)
+    return StoredPipeline(row.name, row.digest, document, (*json.loads(row.dims),))
 
 
 def _lock(folder: Path) -> IO[bytes]:

@@ -16,14 +16,14 @@ _LONG_TEXT = 256 << 10
 _SLICE = 8192
 
 
-def parse_json(text: str | bytes) -> Any:
-    """Refuses a repeated key, and a number past float64. A bare NaN or Infinity becomes text."""
+def parse_json(text: str | bytes, constant: Callable[[str], object] = str) -> Any:
+    """Refuses a repeated key, and a number past float64. `constant` reads NaN and Infinity."""
     return json.loads(
         text,
         object_pairs_hook=_unique,
         parse_float=_finite,
         parse_int=(lambda digits: int(digits)) if len(text) > _LONG_TEXT else None,
-        parse_constant=str,
+        parse_constant=constant,
     )
 
 

@@ -122,7 +122,9 @@ def test_metrics_count_what_happened(server):
 
 def test_alerts_manifests_and_the_manual_name_metrics_that_exist(server):
     server.submit(AXPY)
-    existing = {name for name, *_ in samples(server)} | {"graphreel_replay_seconds"}
+    existing = set(
+        re.findall(r"^(?:# TYPE )?(graphreel_\w+)", server.http.get("/metrics").text, re.M)
+    )
     for page in (
         "deploy/prometheus/alerts.yaml",
         "deploy/kubernetes/scaling.yaml",
