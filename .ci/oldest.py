@@ -21,5 +21,5 @@ for text in project["dependencies"] + project["optional-dependencies"]["postgres
         oldest = Version(bound.version.removesuffix(".*"))
         if bound.operator == ">=" and (oldest.major, oldest.minor) != (used.major, used.minor):
             wanted.append(text.replace(">=", "=="))
-install = "-m", "pip", "install", "--quiet", "--no-compile", "--upgrade", "--target", sys.argv[1]
+install = "-m", "pip", "install", "--quiet", "--upgrade", "--target", sys.argv[1]
 subprocess.run([sys.executable, *install, *wanted], check=True)
