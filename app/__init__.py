@@ -1,3 +1,3 @@
 """What faces the user and outlives a worker."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -15,4 +15,4 @@ resources:
 images:
   - name: graphreel
     newName: graphreel # where you pushed it
-    newTag: 0.1.0
+    newTag: 0.2.0

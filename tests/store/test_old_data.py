@@ -12,7 +12,7 @@ from tests.harness import AXPY, Server, problem
 from tests.store.traffic import COUNTER
 
 DATA = Path(__file__).parent / "data"
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 WEIGHTS = np.float32([1, 2, 3])
 
 
@@ -27,7 +27,8 @@ def write_data_directory(destination):
                 "outputs": {"y": "float32[3]"},
                 "steps": [{"kernel": "axpy", "threads": 3, "args": ["a", "x", "y", 3]}],
             }
-            server.submit(AXPY | weighted)
+            server.submit(AXPY | weighted | {"description": "an earlier version"})
+            server.http.put("/v1/pipelines/weighted", json=AXPY | weighted).raise_for_status()
             server.submit(COUNTER)
             server.submit(COUNTER | {"name": "fleeting", "checkpoint": False})
             for session in ("default", "default", "other", "ended"):
@@ -51,6 +52,8 @@ def test_it_opens_whole(release, tmp_path):
         (blob,) = server.get("/v1/blobs")["blobs"]
         problem(server.http.delete(f"/v1/blobs/{blob['digest']}"), "Conflict")
         assert server.replay("weighted", {"a": 2})["outputs"]["y"] == list(2 * WEIGHTS + 1)
+        versions = server.get("/v1/pipelines/weighted/versions")["versions"]
+        assert len(versions) == (1 if release == "0.1.0" else 2)
 
         for session, count, version in (("default", 3, 3), ("other", 2, 2), ("ended", 1, 3)):
             reply = server.replay("counter", session=session)
