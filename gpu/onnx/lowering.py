@@ -19,7 +19,7 @@ from gpu.driver.interface import DeviceInfo
 from gpu.onnx.bags import with_bags
 from gpu.onnx.constants import Constants
 from gpu.onnx.operators import OPERATORS
-from gpu.onnx.rewrites import needed_by
+from gpu.onnx.rewrites import needed_by, with_late_masks
 from gpu.onnx.scope import Scope, check_operators, step_of
 from gpu.pipeline.batching import check_batched_shapes
 from gpu.pipeline.expressions import ONE
@@ -54,7 +54,7 @@ class _Model:
     def __init__(self, step: ModelStep, constants: Constants) -> None:
         self.step = step
         self._constants = constants
-        self._graph = needed_by(with_bags(step.graph), tuple(step.outputs))
+        self._graph = needed_by(with_late_masks(with_bags(step.graph)), tuple(step.outputs))
         self._results: list[Value] = []
         check_operators(self._graph, OPERATORS, step.label)
 

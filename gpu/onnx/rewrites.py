@@ -11,6 +11,8 @@ from gpu.compiler.graph import Graph, Node
 
 LINEAR = "graphreel.Linear"
 """`x, weight, bias, weight, bias, ...`: one product for several layers that read the same `x`."""
+MASKED = "graphreel.MaskedMatMul"
+"""`hidden, fill, a, b`: the product of `where(hidden, fill, a)` and `b`."""
 READ_SHAPES = ("Shape", "Size")
 
 
@@ -33,6 +35,20 @@ def needed_by(graph: Graph, outputs: tuple[str, ...]) -> Graph:
                 replace(node, outputs=tuple(n if n in needed else "" for n in node.outputs))
             )
     return replace(graph, outputs=outputs, nodes=tuple(reversed(nodes)))
+
+
+def with_late_masks(graph: Graph) -> Graph:
+    """Hands `Where(Equal(...), fill, a) @ b` whole to the product, which may mask its result."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+
+    def rewritten(node: Node) -> Node:
+        choice = makers.get(node.inputs[0]) if node.operator == "MatMul" else None
+        test = makers.get(choice.inputs[0]) if choice and choice.operator == "Where" else None
+        if not (choice and test and test.operator == "Equal"):
+            return node
+        return replace(node, operator=MASKED, inputs=(*choice.inputs, node.inputs[1]))
+
+    return replace(graph, nodes=tuple(map(rewritten, graph.nodes)))
 
 
 def with_linear_layers(graph: Graph) -> Graph:

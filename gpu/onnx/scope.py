@@ -21,12 +21,12 @@ from gpu.onnx.call import Call, Operator, Operators
 from gpu.onnx.constants import SMALL, Constants
 from gpu.onnx.folding import Folder, Unknown
 from gpu.onnx.refusals import Unsupported, not_supported, printable
-from gpu.onnx.rewrites import LINEAR, READ_SHAPES, reads_of, with_linear_layers
+from gpu.onnx.rewrites import LINEAR, MASKED, READ_SHAPES, reads_of, with_linear_layers
 from gpu.pipeline.expressions import ExpressionError
 from gpu.pipeline.model import ComputeStep, ModelStep
 from gpu.pipeline.types import brief
 
-_SHOWN_AS = {LINEAR: "MatMul", BAGS: "Loop"}
+_SHOWN_AS = {LINEAR: "MatMul", MASKED: "MatMul", BAGS: "Loop"}
 _MAX_CALLS = 100_000
 """Loops that are written out multiply a model's nodes."""
 

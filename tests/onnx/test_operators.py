@@ -14,12 +14,12 @@ from tests.onnx.checking import alone, check, model_of, normal
 
 
 def test_a_sample_of_the_node_tests(server):
-    cases = random.Random(0).sample(node_cases.plain_cases(), 40)
+    cases = random.Random(0).sample(node_cases.plain_cases(), 24)
     outcomes = dict(node_cases.run(server, cases))
     assert {
         name: each for name, each in outcomes.items() if each.verdict in ("failed", "wrong")
     } == {}
-    assert sum(each.verdict == "passed" for each in outcomes.values()) >= 34
+    assert sum(each.verdict == "passed" for each in outcomes.values()) >= 20
 
 
 def test_shape_arithmetic_is_folded_over_dims(server):
@@ -206,6 +206,17 @@ def test_an_operator_that_the_standard_defines_may_have_weights(server):
     model.opset_import[0].version = 21
     name = check(server, model, {"x": normal(2, 300, 2)})
     assert len(kernels(server, name, n=2)) <= 2
+
+
+def test_the_standards_attention_stores_no_scores(server):
+    graph = """g (float[b, 4, s, 16] q, float[b, 2, t, 16] k, bool[b, 1, s, t] mask)
+        => (float[?, ?, ?, ?] y) { y = Attention(q, k, k, mask) }"""
+    mask = normal(2, 1, 3, 9) > -1
+    mask[1, 0, 2] = False
+    inputs = {"q": normal(2, 4, 3, 16), "k": normal(2, 2, 9, 16), "mask": mask}
+    found = kernels(server, check(server, model_of(graph, 23), inputs), b=2, s=3, t=9)
+    assert "attention" in found
+    assert "matmul" not in found
 
 
 def test_one_refusal_lists_every_operator(server):

@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from gpu.compute.einsum import einsum
-from gpu.compute.elementwise import apply
+from gpu.compute.elementwise import apply, where
 from gpu.compute.shaping import along
 from gpu.compute.sizes import elements
 from gpu.compute.values import FLOAT16, FLOAT32, Apply, Reshape, Value, View
 from gpu.compute.views import axis_of, mirrored, reshaped
 from gpu.onnx.call import Call, Operators
 from gpu.onnx.operators.shapes import part
-from gpu.onnx.rewrites import LINEAR
+from gpu.onnx.rewrites import LINEAR, MASKED
 from gpu.pipeline.expressions import ONE, Expression
 from gpu.pipeline.types import is_float
 
@@ -39,6 +39,14 @@ def _matmul(call: Call, a: Value, b: Value) -> Value:
         if scale:
             return apply(call.trace, "multiply", call.product(a, b), scale)
     return call.product(a, b)
+
+
+def _masked_matmul(call: Call, hidden: Value, fill: Value, a: Value, b: Value) -> Value:
+    """`Attention` clears whole rows of its softmax. Clearing the result's lets the rest fuse."""
+    zero = call.known(fill) if fill.shape in ((), (ONE,)) else None
+    if zero == 0 and hidden.shape[-1:] == (ONE,) and min(a.rank, b.rank) > 1:
+        return where(call.trace, hidden, fill, _matmul(call, a, b))
+    return _matmul(call, where(call.trace, hidden, fill, a), b)
 
 
 def _linear(call: Call, x: Value, *layers: Value | None) -> Sequence[Value]:
@@ -205,6 +213,7 @@ def _batch_normalization(
 OPERATORS: Operators = {
     "MatMul": _matmul,
     LINEAR: _linear,
+    MASKED: _masked_matmul,
     "Gemm": _gemm,
     "Einsum": _einsum,
     "LayerNormalization": _layer_normalization,

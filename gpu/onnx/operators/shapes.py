@@ -83,8 +83,7 @@ def _range(
 ) -> Value:
     if not is_float(start.dtype) and (gaps := call.sizes(delta, "step"))[0].names:
         [first], [last], [apart] = call.sizes(start, "length"), call.sizes(limit, "length"), gaps
-        call.trace.require(apart, ONE, None, "the step of a range")
-        many = quotient(last - first, apart) or cdiv(last - first, maximum(apart, 1))
+        many = quotient(last - first, apart) or cdiv(last - first, apart)
         formula, many = "first + arange(n) * step", at_least_zero(many, call.trace.naturals)
         return call.like(call(formula, first=first, n=many, step=apart), start)
     [step] = call.numbers(delta, "step")
