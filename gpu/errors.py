@@ -145,7 +145,7 @@ class Code(Enum):
         None,
         "Not supported here",
         "Do without the named feature, or use a device that has it.",
-        ("feature", "file", "line", "kernel", "module"),
+        ("feature", "file", "line", "kernel", "module", "operators"),
         ("Opencl3",),
     )
     DeviceNotFound = Entry(

@@ -223,6 +223,7 @@ class NotSupported(ServerError):
     file: str | None = None
     kernel: str | None = None
     module: str | None = None
+    operators: list[dict[str, Any]] | None = None
 
 
 class DeviceNotFound(ServerError):
