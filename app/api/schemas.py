@@ -49,7 +49,7 @@ class Pipeline(BaseModel):
     digest: str
     document: dict[str, Any]
     dims: tuple[str, ...]
-    model_inputs: dict[str, str] = {}
+    onnx_inputs: dict[str, str] = {}
     """The types of the inputs that a model declares. A list has them only once it is loaded."""
     isolated: bool
     stats: PipelineStats

@@ -53,7 +53,7 @@ class AsyncPipeline:
         self._connection = connection
         self._path = path_of(self.name)
         self._session: str | None = None
-        inputs = description.get("model_inputs", {}) | (self.document.get("inputs") or {})
+        inputs = description.get("onnx_inputs", {}) | (self.document.get("inputs") or {})
         self._input_types = tensors.declared_types(inputs)
         self._state_types = tensors.declared_types(self.document.get("state") or {})
         self._stateless = not self.document.get("state")

@@ -14,7 +14,8 @@ def test_a_pipeline_from_submit_to_delete(server):
     url, document = "/v1/pipelines/http-life", {"name": "http-life", **AXPY}
     created = server.http.post("/v1/pipelines", json=document)
     assert (created.status_code, created.headers["location"]) == (201, url)
-    assert created.json().keys() == {"name", "digest", "document", "dims", "isolated", "stats"}
+    members = {"name", "digest", "document", "dims", "onnx_inputs", "isolated", "stats"}
+    assert created.json().keys() == members
     assert server.http.post("/v1/pipelines", json=document).status_code == 200
 
     other = {"name": "http-life", **PIPELINES["http-matrix"]}

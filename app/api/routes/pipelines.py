@@ -134,7 +134,7 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
             queue_ns=counters.queue_ns,
             run_ns=counters.run_ns,
         )
-    return schemas.Pipeline(**stored._asdict(), model_inputs=added, isolated=isolated, stats=stats)
+    return schemas.Pipeline(**stored._asdict(), onnx_inputs=added, isolated=isolated, stats=stats)
 
 
 async def submit(
