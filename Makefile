@@ -40,7 +40,9 @@ lint: $(READY)
 bench: bytecode
 	$(PYTHON) -m bench
 
+# pip would write bytecode on one core, and for every package's own tests too.
 .venv/ready: pyproject.toml client/pyproject.toml constraints.txt
 	$(BASE_PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt -e ".[dev]" -e client
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt -e ".[dev]" -e client
+	-.venv/bin/python -m compileall -qq -j0 -x '/(tests?|examples)/' .venv/lib
 	touch $@

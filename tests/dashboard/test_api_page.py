@@ -12,7 +12,8 @@ NEVER_ENDS = "stream_failures"
 
 @pytest.fixture(scope="module")
 def page(browser, server):
-    with browser.new_page() as page:
+    small = {"width": 640, "height": 480}  # Painting is most of the cost.
+    with browser.new_page(viewport=small, reduced_motion="reduce") as page:
         page.goto(f"{server.url}/docs")
         page.get_by_role("button", name="Authorize").first.click()
         page.locator(".modal-ux input").fill(TOKEN)

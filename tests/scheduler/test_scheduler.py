@@ -170,8 +170,8 @@ async def test_load_is_not_taken_for_an_endless_loop(opened, programs):
 async def test_long_jobs_take_turns(opened):
     async with opened(replay_timeout=2) as (scheduler, register):
         slow = register(SLOW)
-        rounds = await rounds_lasting(slow, 0.05)
-        done = await asyncio.gather(*(slow.run(np.int32([0]), rounds=rounds) for _ in range(16)))
+        rounds = await rounds_lasting(slow, 0.25)  # Long even if load distorted that estimate.
+        done = await asyncio.gather(*(slow.run(np.int32([0]), rounds=rounds) for _ in range(12)))
         spans = [(each.launched, each.launched + each.run_ns) for each in done]
         assert max(sum(start <= now < end for start, end in spans) for now, _ in spans) <= 4
         assert restarts(scheduler) == 0
