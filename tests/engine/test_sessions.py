@@ -161,7 +161,7 @@ def test_ended_sequences_leave_nothing_behind(serve):
         assert infer(server, name, sequence_id=number, sequence_end=True) == 2
         assert infer(server, name, sequence_id=number) == "InvalidParameter"
     assert (listed(server, name), os.listdir(server.folder / "data/state")) == ({}, [])
-    eventually(lambda: pinned(server) == before)
+    eventually(lambda: pinned(server) <= before)  # `before` may still count the first sequence.
 
 
 def test_the_rules_of_sequences(server):
