@@ -92,7 +92,7 @@ class Memory:
         self.paged = paged
         table = Extent * (SLOTS + PAGES * paged)
         self._rows = table.from_buffer(reserve(ctypes.sizeof(table)))
-        self.table = ctypes.addressof(self._rows)
+        self.table = ctypes.pointer(self._rows[0])
         self._owned: set[int] = set()
         self._next_slot = FIRST_SLOT
         self._freed: deque[int] = deque()

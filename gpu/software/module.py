@@ -80,7 +80,7 @@ class Function:
             program.start_copy = routine("start_copy")
             program.await_copies = routine("await_copies")
         program.find_culprit = code.address(image.culprit_symbol)
-        program.checks = self.checks
+        program.checks, program.check_count = self.checks, len(checks)
         program.static_shared = image.dynamic_start
         program.parameter_size = sum(image.parameters[-1]) if image.parameters else 0
         program.saved_size = image.saved_size

@@ -30,6 +30,7 @@ MAX_LOCAL = 512 << 10
 MAX_SAVED = 256 << 20
 MAX_COPIES = 64
 """A thread's `cp.async` copies in flight. One more makes the oldest arrive."""
+MAX_STREAMS = 8
 MATRIX_ROWS = 48
 WATCHED_BLOCKS = 1 << 16
 WATCHED_WORDS = 1 << 20
@@ -114,7 +115,8 @@ class Program(Structure):
     _fields_ = [
         ("sites", POINTER(Site)),
         ("checks", POINTER(Check)),
-        ("extents", c_void_p),
+        ("check_count", c_int64),
+        ("extents", POINTER(Extent)),
         ("variables", c_void_p),
         ("print", Routine),
         ("start_copy", Routine),
@@ -181,6 +183,12 @@ class Copies(Structure):
     ]
 
 
+class Stream(Structure):
+    """Where an access is in the first block of a run, and how far each block moves it."""
+
+    _fields_ = [("start", c_int64), ("stride", c_int64)]
+
+
 class Block(Structure):
     """The block that one executor thread is running. Arrays come first, to stay aligned."""
 
@@ -200,6 +208,7 @@ Block._fields_ = [
     ("history", History * MAX_SHARED),
     ("met", c_int64 * WARP * MAX_THREADS),  # when each thread last met each lane of its warp
     ("arrived", c_int64 * 16),
+    ("streams", Stream * MAX_STREAMS),
     ("windows", Extent * FIRST_SLOT),
     ("launch", POINTER(Launch)),
     ("program", POINTER(Program)),

@@ -131,6 +131,14 @@ def copy_bytes(target: Value, source: Value, size: Value) -> Value:
 
 
 @primitive
+def prefetch(address: Value) -> Value:
+    """Brings a line of data into the nearest cache. No address is wrong."""
+    address.builder.declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+    address.builder.do(f"call void @llvm.prefetch.p0({_pointer(address)}, i32 0, i32 3, i32 1)")
+    return address
+
+
+@primitive
 def map_pages(size: Value) -> Value:
     """The address of zeroed memory that costs nothing until it is touched, or -1."""
     builder = size.builder

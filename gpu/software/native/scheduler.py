@@ -28,6 +28,7 @@ from gpu.software.native.primitives import (
     send_word,
     set_lanes,
 )
+from gpu.software.native.streaming import prefetch_streams
 
 _MISALIGNED = Status.MISALIGNED_ADDRESS
 _DEADLOCKED = Status.LAUNCH_FAILED
@@ -44,7 +45,8 @@ def run_blocks(launch: Launch, block: Block, first: int, end: int) -> int:
         fill_with_junk(block, needed)
     open_launch(launch, block)
     place_block(launch, block, first)
-    for _ in range(first, end):
+    for number in range(first, end):
+        prefetch_streams(block, number - first, end - first)
         started = start_timing(block)
         status = advance(block, start_block(block))
         if status:
