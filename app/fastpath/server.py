@@ -9,6 +9,7 @@ import signal
 import socket
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from ipaddress import ip_address
 from types import FrameType
 from typing import Any, cast
 
@@ -100,6 +101,10 @@ class Server(uvicorn.Server):
             with socket.socket(family, kind) as server:
                 server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 server.bind(address)
+                if ip_address(address[0]).is_loopback:
+                    # Nothing there can be congested, but BBR would pace a reply with timers.
+                    with suppress(OSError):
+                        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
                 return server.dup()
         except OSError as error:
             raise self._cannot_listen(error) from None
