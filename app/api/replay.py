@@ -111,7 +111,7 @@ class _Call(Struct, gc=False):
 
     def expect(self, outputs: OutputSpec) -> None:
         """Pays for the reply before anything runs, so that no state steps and is then refused."""
-        self.writer = writer = outputs[self.request.form]
+        self.writer = writer = outputs.writer_for(self.request.form)
         limits = self.endpoint.context.limits
         if (size := writer.text_size + writer.binary_size) > limits.any_reply:
             limits.json_reply.check(writer.text_size)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias
 
-import numpy as np
+from msgspec import Struct
+from numpy import ndarray
 
 from app.scheduler.jobs import GraphVariant, Ladder
 from app.wire.replay import OutputSpec, ReplayRequest, unknown_name
@@ -27,7 +28,7 @@ scalars, and then each input's shape."""
 _Pairs: TypeAlias = tuple[tuple[str, int | float], ...]
 
 
-class ShapeEntry(NamedTuple):
+class ShapeEntry(Struct, frozen=True):
     variant: GraphVariant
     outputs: OutputSpec
     ladder: Ladder | None
@@ -43,6 +44,8 @@ class Shapes:
             for name, declared in program.inputs.items()
             if declared.shape is not None
         ]
+        self._defaults: tuple[bytes, tuple[int | float, ...]] | None = None
+        """The scalars of every request that gives none."""
         self._ladder = lru_cache(_REMEMBERED // 8)(self._measure_ladder)
         self._pack = struct.Struct(program.scalar_format).pack
         self._structural = [program.scalars.index(name) for name in program.structural]
@@ -51,21 +54,24 @@ class Shapes:
         """Returns the request's key, its tensors in order, and its scalars packed."""
         inputs = request.inputs
         arrays, shapes = [], []
-        given = 0
+        others = len(inputs)
         for name, dtype, default in self._tensors:
             array = inputs.get(name)
             if array is None:
                 array = default
             else:
-                given += 1
-            if not isinstance(array, np.ndarray) or array.dtype != dtype:
+                others -= 1
+            if not isinstance(array, ndarray) or array.dtype != dtype:
                 self._check_names(inputs)
                 got = "nothing" if array is None else str(getattr(array, "dtype", "a number"))
                 raise misfit(name, spell(dtype, self._program.inputs[name].shape or ()), got)
             arrays.append(array)
             shapes.append(array.shape)
-        has_scalars = given < len(inputs) or self._program.by_value
-        scalars, structural = self._scalars(inputs) if has_scalars else self._defaults
+        if others or not (known := self._defaults):
+            known = self._scalars(inputs)
+            if not (others or self._program.by_value):
+                self._defaults = known
+        scalars, structural = known
         return (request.options.mode, request.outputs, structural, *shapes), arrays, scalars
 
     def measure(self, key: ShapeKey) -> ShapeEntry:
@@ -137,10 +143,6 @@ class Shapes:
         self._check_names(inputs)
         scalars = self._program.check_scalars(inputs)
         return self._pack(*scalars), tuple([scalars[at] for at in self._structural])
-
-    @cached_property
-    def _defaults(self) -> tuple[bytes, tuple[int | float, ...]]:
-        return self._scalars({})
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         known = self._program.inputs

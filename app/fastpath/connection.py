@@ -92,31 +92,35 @@ class Connection(asyncio.Protocol):
             self._read_beyond_head(data)
             return
         data = self._unread + data
-        start = data.find(BLANK_LINE, 0, _MAX_HEAD) + 4
-        if start < 4 or data[0] in b"\r\n":
-            self._await_head(data)
-            return
-        try:
-            self._route = head, endpoint, length = self._routes[data[:start]]
-        except Failure as refusal:
-            self._refuse(refusal)
-            return
-        self._head, self._quiet_checks = head, 0
+        text, blank_line, body = data.partition(BLANK_LINE)
+        route = self._routes.known.get(text)
+        if route is None or not blank_line:
+            if not blank_line or len(text) + len(blank_line) > _MAX_HEAD or data[0] in b"\r\n":
+                self._await_head(data)
+                return
+            try:
+                route = self._routes.find(text)
+            except Failure as refusal:
+                self._refuse(refusal)
+                return
+        head, endpoint, length = route.head, route.endpoint, route.length
+        self._route, self._head, self._quiet_checks = route, head, 0
         if not head.keep_alive:
             self.closing = True
         budget = self._budget
         if endpoint is None or budget.used + length > budget.size:
-            self._stream(head, data[start:])
+            self._stream(head, body)
             return
         budget.used += length
         self._held = length
-        if len(data) < (end := start + length):
-            self._await_body(head, length, data[start:])
+        if len(body) < length:
+            self._await_body(head, length, body)
             return
-        self._phase, self._unread = _ANSWERING, data[end:]
-        if self._unread:
+        self._phase, self._unread = _ANSWERING, b""
+        if len(body) > length:
+            body, self._unread = body[:length], body[length:]
             self._pause()
-        self._body = body = data[start:end]
+        self._body = body
         endpoint.handle(self, body)
 
     def _read_beyond_head(self, data: bytes) -> None:
@@ -227,7 +231,9 @@ class Connection(asyncio.Protocol):
         self._run(Bridge(self, self._route.head, upload, asked=True))
 
     def respond(self, status: int, headers: bytes, parts: list[Bytes]) -> None:
-        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        size = 0
+        for part in parts:
+            size += len(part)
         parts.insert(0, self.reply_head(status, b"%bcontent-length: %d\r\n" % (headers, size)))
         if size >= _ONE_WRITE:
             self._write_views(parts)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from app.api.gate import Gate
 from app.api.replay import ReplayEndpoint
+from app.fastpath.framing import BLANK_LINE
 from app.fastpath.parser import ParsedHead, parse_head
 from gpu.errors import Failure
 
@@ -14,7 +16,7 @@ _REMEMBERED = 2048
 _LONGEST_REMEMBERED = 2048
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     head: ParsedHead
     endpoint: ReplayEndpoint | None
     """For a replay that the gate admits, with a plain body of known length. The application gets
@@ -22,20 +24,22 @@ class Route(NamedTuple):
     length: int
 
 
-class Routes(dict[bytes, Route]):
+class Routes:
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
+        self.known: dict[bytes, Route] = {}
+        """By the head, less its blank line."""
 
-    def __missing__(self, text: bytes) -> Route:
+    def find(self, text: bytes) -> Route:
         """Raises only for what is not HTTP."""
-        head, endpoint = parse_head(text), None
+        head, endpoint = parse_head(text + BLANK_LINE), None
         if head.method == "POST" and head.length is not None:
             with suppress(Failure):
                 admission = self.gate.admit(head)
                 endpoint = None if admission.coding else admission.endpoint
         route = Route(head, endpoint, head.length or 0)
         if len(text) <= _LONGEST_REMEMBERED:
-            if len(self) == _REMEMBERED:
-                self.clear()
-            self[text] = route
+            if len(self.known) == _REMEMBERED:
+                self.known.clear()
+            self.known[text] = route
         return route

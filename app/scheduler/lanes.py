@@ -60,7 +60,7 @@ class Lane:
         """Whether it was captured for the replay that it runs now."""
         self.staging = staging = host.allocate("staging", layout.size)
         self.scalars = host.bytes_at(staging, struct.calcsize(pool.program.spec.scalar_format))
-        self.inputs = [host.array_at(staging, region) for region in layout.inputs.values()]
+        self.inputs = list(enumerate(host.array_at(staging, at) for at in layout.inputs.values()))
         self.outputs = {name: host.array_at(staging, at) for name, at in layout.outputs.items()}
         self.is_large = layout.size > _LARGE
         self.plain_record = START.pack(self.number, 1, *STATELESS)

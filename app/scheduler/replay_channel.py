@@ -48,7 +48,7 @@ class ReplayChannel(asyncio.Protocol):
         job = attempt.job
         lane.scalars[:] = job.scalars
         inputs = job.inputs
-        for index, staged in enumerate(lane.inputs):
+        for index, staged in lane.inputs:
             staged[...] = inputs[index]
         if job.launches == 1 and job.move is STATELESS:
             record = lane.plain_record

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy import ndarray
 
 from app.wire.documents import Bytes, unreadable
 from gpu.pipeline.types import MAX_RANK, Array, DType, brief
@@ -21,7 +22,7 @@ def view_tensor(
     if offset + size > len(body):
         raise unreadable(f"the body ends before {brief(field)} does")
     try:
-        array = np.ndarray(shape, dtype, body, offset)
+        array = ndarray(shape, dtype, body, offset)
     except ValueError:
         raise unreadable(f"the shape of {brief(field)} is too large") from None
     return array.view(np.uint8) != 0 if dtype.kind == "b" else array

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Annotated, Any
@@ -27,6 +27,7 @@ from app.wire.replay import (
     SessionName,
     unknown_name,
 )
+from app.wire.skeleton import SkeletonDecoder
 from gpu.errors import Code, Failure
 from gpu.pipeline.plan import Region
 from gpu.pipeline.types import BFLOAT16, DTYPES, Array, DType, brief, misfit, to_scalar
@@ -113,7 +114,11 @@ class InferReply(Struct, omit_defaults=True, gc=False):
     id: str | None = None
 
 
-_REQUEST = msgspec.json.Decoder(InferRequest)
+_REQUEST = SkeletonDecoder(
+    InferRequest, b'"data":', lambda body: [x.data for x in body.inputs if x.data is not UNSET]
+)
+_decode_remembered = lru_cache(1024)(_REQUEST.decode)
+"""With binary tensors, a client mostly repeats all of its JSON."""
 _PARAMETERS = msgspec.json.Decoder(InferParameters)
 _DEFAULTS = Options(), False, None
 _IGNORED = ("priority", "timeout")
@@ -130,16 +135,17 @@ def check_version(model: str, version: str | None) -> None:
 def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) -> ReplayRequest:
     """Reads a body whose first `json_size` bytes are JSON, or all of them if that is None."""
     if json_size is None:
-        position = len(body)
-        request, text_of = lists.decode_around_lists(_REQUEST, body)
+        position, text = len(body), body
+        request, texts = _REQUEST.decode(body)
     elif json_size == 0:
         return _read_raw(model, spec, body)
     elif (position := json_size) > len(body):
         raise unreadable(f"the JSON is said to have {position} bytes, but the body has {len(body)}")
     elif position < _REMEMBERED_JSON:
-        request, text_of = _decode_remembered(bytes(body[:position]))
+        request, texts = _decode_remembered(text := bytes(body[:position]))
     else:
-        request, text_of = lists.decode_around_lists(_REQUEST, body[:position])
+        request, texts = _REQUEST.decode(text := body[:position])
+    unread = iter(texts)
     inputs: dict[str, Any] = {}
     for tensor in request.inputs:
         name = tensor.name
@@ -152,7 +158,7 @@ def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) 
             raise misfit(name, DATATYPES[dtype], brief(tensor.datatype))
         size = tensor.parameters.binary_data_size if tensor.parameters else None
         if size is None and tensor.data is not UNSET:
-            array = lists.read_tensor(text_of(tensor.data), dtype, name)
+            array = lists.read_tensor(next(unread), dtype, name, text)
             if array.shape != tensor.shape:
                 array = _reshaped(array, tensor.shape, name)
         elif size is not None and tensor.data is UNSET:
@@ -164,13 +170,10 @@ def read_infer(model: str, json_size: int | None, spec: InputSpec, body: Bytes) 
     if position < len(body):
         raise unreadable(f"{len(body) - position} bytes follow the last binary tensor")
 
-    given = request.parameters
     options, binary, sequence = _DEFAULTS
-    if given is not UNSET:
-        read = (
-            _read_remembered if len(text := text_of(given)) < _REMEMBERED_JSON else _read_parameters
-        )
-        options, binary, sequence = read(text)
+    if (given := request.parameters) is not UNSET:
+        read = _read_remembered if len(given) < _REMEMBERED_JSON else _read_parameters
+        options, binary, sequence = read(bytes(given))
     form, outputs = _form(model, binary, request.outputs)
     return ReplayRequest(inputs, options, outputs, form, request.id, sequence)
 
@@ -225,12 +228,6 @@ def _read_raw(model: str, spec: InputSpec, body: Bytes) -> ReplayRequest:
     return ReplayRequest({name: value}, Options(), None, _form(model, True, None)[0])
 
 
-@lru_cache(1024)
-def _decode_remembered(text: bytes) -> tuple[InferRequest, Callable[[Raw], bytes]]:
-    """With binary tensors, a client mostly repeats its JSON."""
-    return lists.decode_around_lists(_REQUEST, text)
-
-
 def _reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
     """Data may be flat, or nested as its shape says."""
     try:
@@ -264,7 +261,8 @@ class InferForm(Struct, frozen=True, cache_hash=True):
 
 class _InferWriter(ReplyWriter):
     def __init__(self, form: InferForm, outputs: Mapping[str, Region]) -> None:
-        self.text_of = lists.write_flat
+        is_flat = all(len(region.shape) == 1 for region in outputs.values())
+        self.text_of = lists.write_tensor if is_flat else lists.write_flat
         self._binary_outputs: list[str] = []
         gap = Raw(b"\0")  # JSON escapes any other NUL.
         entries: list[InferOutput] = []

@@ -4,37 +4,30 @@ from __future__ import annotations
 
 import contextvars
 import math
-import re
-import secrets
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 import msgspec
 import numpy as np
 import orjson
 import simdjson
+from numpy import frombuffer  # Looking up one of NumPy's names is slow enough to show.
 
-from app.wire.documents import Bytes, Shaped, decode, read_document
+from app.wire.documents import Bytes, read_document
+from gpu.errors import Failure
 from gpu.pipeline.types import DTYPES, MAX_RANK, Array, DType, is_float, is_integer, to_array
-from gpu.process.json_text import parse_json
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
 
-# How simdjson reads the numbers of each type: as double, int64 or uint64.
+# How simdjson reads the numbers of each type, and whether the cast to it raises on overflow.
 _READ_AS = {
-    **{d: ("d", _FLOAT64) if is_float(d) else ("i", DTYPES["int64"]) for d in DTYPES.values()},
-    DTYPES["uint64"]: ("u", DTYPES["uint64"]),
+    **dict.fromkeys(DTYPES.values(), ("i", DTYPES["int64"], False)),
+    **{d: ("d", _FLOAT64, d.kind == "f") for d in DTYPES.values() if is_float(d)},
+    DTYPES["uint64"]: ("u", DTYPES["uint64"], False),
 }
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _PARSER = simdjson.Parser()
-_encode = msgspec.json.Encoder().encode
-
-_LONG_LIST = 1024
-_LIST_START = re.compile(rb"\s*\[")
-_MOST_MEMBERS = 256
-_TAG = secrets.token_hex(8).encode()
-_STAND_IN = re.compile(rb'\[\{"%b":\d+\}\]' % _TAG)
 
 # NumPy keeps its error state in a context variable. Entering this one is 20 times as quick as
 # `np.errstate`.
@@ -54,87 +47,36 @@ _WIDTHS = {
 _MISREAD, _SAFELY = b"7.038531e-26", b"7.0385307e-26"
 _E, _N = b"en"  # Looking for one byte is far quicker than for a word.
 
+_WRITTEN_AS_IS = {_FLOAT32, _FLOAT64, *filter(is_integer, DTYPES.values())}
 _NON_FINITE = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 
 
-def decode_around_lists(
-    decoder: msgspec.json.Decoder[Shaped], body: Bytes
-) -> tuple[Shaped, Callable[[msgspec.Raw], bytes]]:
-    """A request, and what gives the text of its `Raw` members.
-
-    Merely skipping a long list costs as much as parsing it, so the decoder sees stand-ins.
-    """
-    text = bytes(body)
-    text_of: Callable[[msgspec.Raw], bytes] = bytes
-    if len(text) > _LONG_LIST:
-        text, lifted = _lift_long_lists(text)
-        text_of = partial(_put_back, lifted)
+def read_tensor(text: bytes, dtype: DType, field: str, body: Bytes) -> Array:
+    """Reads `text`, which was cut from `body`. Anything unusual goes to `to_array`."""
+    letter, wide, is_checked = _READ_AS[dtype]
     try:
-        request = decoder.decode(text)
-        # The decoder takes the last of two members of one name. Then some colon goes missing.
-        if _encode(request).count(b":") != text.count(b":"):
-            parse_json(text)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        # The body is at fault, or we cut it in the wrong place.
-        return decode(decoder, body), bytes
-    return request, text_of
+        parsed: Any = _PARSER.parse(text)
+        numbers = frombuffer(parsed.as_buffer(of_type=letter), wide)
+        if text.find(b"[", 1) > 0:
+            numbers = numbers.reshape(_shape_of(parsed, text))
+        array = _STRICT.run(numbers.astype, dtype)
+        if is_checked or (np.isfinite(array) if letter == "d" else array == numbers).all():
+            return array
+    except (AttributeError, TypeError, ValueError, RuntimeError, LookupError, ArithmeticError):
+        pass
+    parsed = None  # The parser is not free while a failure's traceback holds this.
+    return to_array(_read_exactly(text, body), dtype, field)
 
 
-def _put_back(lifted: dict[bytes, bytes], raw: msgspec.Raw) -> bytes:
-    text = bytes(raw)
-    return lifted.get(text) or _STAND_IN.sub(lambda found: lifted[found[0]], text)
-
-
-def _lift_long_lists(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
-    """A long stretch from one colon to the next is a member's value: most likely a tensor."""
-    skeleton: list[bytes] = []
-    lifted = {}
-    copied = 0
-    start = text.find(b":") + 1
-    for _ in range(_MOST_MEMBERS):
-        following = text.find(b":", start) + 1 or len(text)
-        if following - start > _LONG_LIST and (opening := _LIST_START.match(text, start)):
-            start = opening.end() - 1
-            brace = text.find(b"}", start, following)
-            end = text.rfind(b"]", start, following if brace < 0 else brace) + 1
-            if end and text.find(b'"', start, end) < 0:
-                stand_in = b'[{"%b":%d}]' % (_TAG, start)
-                lifted[stand_in] = text[start:end]
-                skeleton += text[copied:start], stand_in
-                copied = end
-        if (start := following) == len(text):
-            break
-    return b"".join([*skeleton, text[copied:]]), lifted
-
-
-def read_tensor(text: bytes, dtype: DType, field: str) -> Array:
-    try:
-        array = _read_plain_numbers(text, dtype)
-    except (TypeError, ValueError, RuntimeError, LookupError, ArithmeticError):
-        array = None
-    return to_array(read_document(text), dtype, field) if array is None else array
-
-
-def _read_plain_numbers(text: bytes, dtype: DType) -> Array | None:
-    """Gives up at anything unusual, for `to_array` to accept or to explain."""
-    letter, wide = _READ_AS[dtype]
-    parsed = _PARSER.parse(text)
-    if type(parsed) is not simdjson.Array:
-        return None
-    numbers = np.frombuffer(parsed.as_buffer(of_type=letter), wide)  # type: ignore[arg-type]
-    if text.find(b"[", 1) > 0:  # It was flattened, ragged or not.
-        shape = []
-        while type(parsed) is simdjson.Array:
-            shape.append(len(parsed))
-            parsed = parsed[0]
-        numbers = numbers.reshape(shape)
-        if len(shape) > MAX_RANK or text.translate(None, _NOT_STRUCTURE) != _structure(shape):
-            return None
-    array = _STRICT.run(numbers.astype, dtype)
-    if dtype.kind == "f":  # Only these casts raise on overflow.
-        return array
-    fits = np.isfinite(array).all() if wide is _FLOAT64 else np.array_equal(array, numbers)
-    return array if fits else None
+def _shape_of(parsed: Any, text: bytes) -> list[int]:
+    """That of nested lists, which simdjson flattens whether they are ragged or not."""
+    shape = []
+    while type(parsed) is simdjson.Array:
+        shape.append(len(parsed))
+        parsed = parsed[0]
+    if len(shape) > MAX_RANK or text.translate(None, _NOT_STRUCTURE) != _structure(shape):
+        raise ValueError("they are ragged")
+    return shape
 
 
 def _structure(shape: list[int]) -> bytes:
@@ -145,21 +87,27 @@ def _structure(shape: list[int]) -> bytes:
     return text
 
 
-def read_number(text: bytes) -> object:
+def read_number(text: bytes, body: Bytes) -> object:
     """Whatever stands there; the engine checks it against the scalar's declaration."""
     try:
         return msgspec.json.decode(text)
     except (ValueError, msgspec.DecodeError, RecursionError):
+        return _read_exactly(text, body)
+
+
+def _read_exactly(text: bytes, body: Bytes) -> object:
+    try:
         return read_document(text)
+    except Failure:
+        read_document(body)  # Its failure gives the line and column that the client can find.
+        raise
 
 
 def write_tensor(array: Array) -> bytes:
-    kind = array.dtype.kind
-    if kind == "b":
-        array = array.view(np.uint8) != 0  # A kernel may have stored any byte.
-    elif kind not in "iu" and array.itemsize == 2:
-        array = array.astype(_FLOAT32)
-    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+    if (dtype := array.dtype) not in _WRITTEN_AS_IS:
+        # A kernel may have stored any byte as a bool.
+        array = array.view(np.uint8) != 0 if dtype.kind == "b" else array.astype(_FLOAT32)
+    text = orjson.dumps(array, None, orjson.OPT_SERIALIZE_NUMPY)
     if _E in text and array.dtype == _FLOAT32:
         text = text.replace(_MISREAD, _SAFELY)
     if _N not in text:

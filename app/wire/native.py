@@ -22,6 +22,7 @@ from app.wire.replay import (
     check_option,
     unknown_name,
 )
+from app.wire.skeleton import SkeletonDecoder
 from gpu.errors import Code, Failure
 from gpu.pipeline.model import Input
 from gpu.pipeline.plan import Region
@@ -68,16 +69,18 @@ class ReplayReply(msgspec.Struct, omit_defaults=True, gc=False):
     profile: list[dict[str, Any]] | None = None
 
 
-_BODY = msgspec.json.Decoder(ReplayBody)
-_BODY_BESIDE_QUERY = msgspec.json.Decoder(
+_BODY = SkeletonDecoder(ReplayBody, b'":', lambda body: body.inputs.values())
+_BODY_BESIDE_QUERY: SkeletonDecoder[Any] = SkeletonDecoder(
     msgspec.defstruct(
         "ReplayBody",
         [(f.name, f.type | UnsetType, UNSET) for f in msgspec.structs.fields(ReplayBody)],
         forbid_unknown_fields=True,
-    )
+    ),
+    b'":',
+    lambda body: (body.inputs or {}).values(),
 )
 """It tells an option that was left out from one that has its default."""
-_STATE = msgspec.json.Decoder(NewState)
+_STATE = SkeletonDecoder(NewState, b'":', lambda body: body.state.values())
 _encode = msgspec.json.Encoder().encode
 
 
@@ -96,23 +99,24 @@ def read_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
 
 
 def read_json(query: Mapping[str, Any], form: Form, spec: InputSpec, body: Bytes) -> ReplayRequest:
+    inputs: dict[str, Any] = {}
     try:
-        decoder: Any = _BODY_BESIDE_QUERY if query else _BODY
-        request, text_of = lists.decode_around_lists(decoder, body or b"{}")
+        request, texts = (_BODY_BESIDE_QUERY if query else _BODY).decode(body or b"{}")
+        if query:
+            request = _merge(msgspec.structs.asdict(request), query)
+        for name in request.inputs:
+            text = texts[len(inputs)]
+            if (declared := spec.get(name)) is None:
+                raise unknown_name("input", name, spec)
+            if declared.shape is None:
+                inputs[name] = lists.read_number(text, body)
+            else:
+                array = lists.read_tensor(text, declared.dtype, name, body)
+                inputs[name] = array if array.size else _with_inner_axes(array, declared)
     except Failure as failure:
-        failure.hint = _advice(spec)
+        if failure.code is Code.Validation:
+            failure.hint = _advice(spec)
         raise
-    if query:
-        request = _merge(msgspec.structs.asdict(request), query)
-    inputs: dict[str, Any] = request.inputs
-    for name, raw in inputs.items():
-        if (declared := spec.get(name)) is None:
-            raise unknown_name("input", name, spec)
-        if declared.shape is None:
-            inputs[name] = lists.read_number(text_of(raw))
-        else:
-            array = lists.read_tensor(text_of(raw), declared.dtype, name)
-            inputs[name] = array if array.size else _with_inner_axes(array, declared)
     return ReplayRequest(inputs, request, request.outputs, form)
 
 
@@ -214,11 +218,11 @@ def reply_json(result: Result) -> bytes:
 
 def read_state(dtypes: Mapping[str, DType], body: Bytes) -> dict[str, Array]:
     arrays = {}
-    request, text_of = lists.decode_around_lists(_STATE, body)
-    for name, raw in request.state.items():
+    request, texts = _STATE.decode(body)
+    for name, text in zip(request.state, texts, strict=True):
         if name not in dtypes:
             raise unknown_name("state", name, dtypes)
-        arrays[name] = lists.read_tensor(text_of(raw), dtypes[name], name)
+        arrays[name] = lists.read_tensor(text, dtypes[name], name, body)
     return arrays
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
@@ -19,6 +20,7 @@ from gpu.pipeline.types import Array, brief, misfit
 
 MAX_LAUNCHES = 1_000_000_000
 MAX_SESSION_NAME = 200
+_MOST_FORMS = 16
 
 InputSpec: TypeAlias = Mapping[str, Input]
 Mode: TypeAlias = Literal["graph", "eager", "check", "profile"]
@@ -98,19 +100,12 @@ class Form(Protocol):
     def writer(self, outputs: Mapping[str, Region]) -> ReplyWriter: ...
 
 
-class OutputSpec(dict[Form, ReplyWriter]):
+class OutputSpec:
     """The outputs that a request wants, and a writer for each form that they were wanted in."""
-
-    _MOST_FORMS = 16
 
     def __init__(self, regions: Mapping[str, Region]) -> None:
         self.regions = regions
-
-    def __missing__(self, form: Form) -> ReplyWriter:
-        if len(self) >= self._MOST_FORMS:
-            self.clear()
-        writer = self[form] = form.writer(self.regions)
-        return writer
+        self.writer_for = lru_cache(_MOST_FORMS)(lambda form: form.writer(regions))
 
 
 class SequenceStep(NamedTuple):

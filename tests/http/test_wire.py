@@ -1,6 +1,7 @@
 """The codecs alone, against the standard library, the safetensors package and the exact path."""
 
 import json
+from functools import partial
 from unittest.mock import patch
 
 import msgspec
@@ -12,11 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from app.fastpath.framing import Chunked
-from app.wire import lists
+from app.wire import inference, lists, native
 from app.wire.documents import read_document, write_document
 from app.wire.dot import to_dot
 from app.wire.safetensors import read_tensors, write_tensors
+from app.wire.skeleton import SkeletonDecoder
 from gpu.errors import Code, Failure
+from gpu.pipeline.model import Input
 from gpu.pipeline.types import DTYPES, to_array
 from gpu.process import json_text
 from tests.http.kit import chunks
@@ -49,13 +52,13 @@ def outcome(convert, *args):
 def test_the_quick_reader_agrees_with_the_exact_one(value, dtype, indent):
     text = json.dumps(value, indent=indent).encode()
     exact = outcome(to_array, json.loads(text), dtype, "x")
-    assert outcome(lists.read_tensor, text, dtype, "x") == exact
+    assert outcome(lists.read_tensor, text, dtype, "x", text) == exact
 
 
 @pytest.mark.parametrize("text", ["[[1,2],[]]", "[1,[2]]", "[[1],2]", "[[1,2],[3],[4,5,6]]"])
 def test_ragged_lists_are_refused_even_where_the_count_is_right(text):
     with pytest.raises(Failure) as caught:
-        lists.read_tensor(text.encode(), DTYPES["float32"], "x")
+        lists.read_tensor(text.encode(), DTYPES["float32"], "x", text.encode())
     assert caught.value.code is Code.InvalidParameter
 
 
@@ -67,11 +70,72 @@ MEMBERS = st.recursive(
 )
 
 
-@given(st.dictionaries(st.text(':"]}a', max_size=2), MEMBERS, max_size=3))
-def test_lifting_long_lists_changes_no_member(document):
-    decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
-    members, text_of = lists.decode_around_lists(decoder, json.dumps(document).encode())
-    assert {name: json.loads(text_of(raw)) for name, raw in members.items()} == document
+@given(st.lists(st.dictionaries(st.text(':"]}a', max_size=2), MEMBERS, max_size=3), max_size=3))
+def test_cutting_out_lists_changes_no_member(documents):
+    decoder = SkeletonDecoder(dict[str, msgspec.Raw], b'":', dict.values)
+    for document in documents * 2:
+        members, texts = decoder.decode(json.dumps(document).encode())
+        assert dict(zip(members, map(json.loads, texts), strict=True)) == document
+
+
+SPEC = dict.fromkeys("xy", Input(DTYPES["float32"], ())) | {"a": Input(DTYPES["float32"], None)}
+read_native = partial(native.read_json, {}, native.NativeForm.JSON, SPEC)
+read_infer = partial(inference.read_infer, "m", None, SPEC)
+TENSOR = '{"name": "%s", "datatype": "FP32", "shape": [2], "data": %s}'
+
+
+def inputs_of(read, body):
+    return {name: np.array(x).tolist() for name, x in read(body.encode()).inputs.items()}
+
+
+def test_a_remembered_skeleton_takes_nothing_but_numbers_from_the_last_request():
+    one = '{"inputs": [%s]}' % (TENSOR % ("x", "%s"))
+    for n in range(40):
+        assert inputs_of(read_infer, one % [n, 2]) == {"x": [n, 2]}
+    assert inputs_of(read_infer, one % '[5, "Infinity"]') == {"x": [5, np.inf]}
+    second = "[6, 7]}, " + (TENSOR % ("y", "[8, 9]")).removesuffix("}")
+    assert inputs_of(read_infer, one % second) == {"x": [6, 7], "y": [8, 9]}
+    with pytest.raises(Failure, match="duplicate key"):
+        inputs_of(read_infer, one % '[1, 2], "data": [3, 4]')
+
+
+def test_a_list_that_is_no_tensor_stays_where_it_is():
+    body = f'{{"parameters": {{"data": {LONG}}}, "inputs": [{TENSOR % ("x", "[1, 2]")}]}}'
+    assert inputs_of(read_infer, body) == {"x": [1, 2]}
+    body = b'{"session": "a\\":[1],", "launches": 3, "inputs": {"a": 4, "x": [1]}, "outputs": []}'
+    request = read_native(body.ljust(4000))
+    assert (request.options.session, request.options.launches) == ('a":[1],', 3)
+    assert (request.inputs["a"], request.outputs) == (4, ())
+
+
+@pytest.mark.parametrize("row", [[1], LONG], ids=["short", "long"])
+def test_a_repeated_skeleton_is_decoded_once(row):
+    decoder = SkeletonDecoder(native.ReplayBody, b'":', lambda body: body.inputs.values())
+    bodies = (f'{{"inputs": {{"x": {[row] * n}}}, "session": "u:1"}}'.encode() for n in (1, 2))
+    (first, _), (second, texts) = map(decoder.decode, bodies)
+    assert second is first
+    assert list(map(json.loads, texts)) == [[row, row]]
+
+
+def test_a_tensor_is_not_mistaken_for_a_member_with_the_same_text():
+    decoder = SkeletonDecoder(native.ReplayBody, b'":', lambda body: body.inputs.values())
+    for launches in 1, 2:
+        request, texts = decoder.decode(b'{"launches": %d, "inputs": {"a": 1}}' % launches)
+        assert (request.launches, texts) == (launches, [b"1"])
+
+
+@pytest.mark.parametrize("length", [2, 2000])
+@pytest.mark.parametrize(
+    ("read", "around"),
+    [
+        (read_native, '{"inputs": {"x": %s}}'),
+        (read_infer, f'{{"inputs": [{TENSOR % ("x", "%s")}]}}'),
+    ],
+    ids=["native", "infer"],
+)
+def test_a_slip_in_a_list_is_placed_in_the_whole_body(read, around, length):
+    with pytest.raises(Failure, match="line 3 column 3"):
+        inputs_of(read, "\n" + around % f"[{'1,' * length}\n1 2]")
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
