@@ -68,6 +68,7 @@ class Claim:
         self._sequence_timeout = settings.sequence_timeout
         self._opened: set[str] = set()
         self._ours = sessions.c.pipeline == pipeline
+        self._not_reset = self._ours & (sessions.c.holds != Holds.RESET)
 
     def held(self) -> bool:
         """Whether no other replica can have taken over. Check before a launch and its commit."""
@@ -236,7 +237,7 @@ class Claim:
         return idle & sessions.c.session.not_in(list(self._opened))
 
     def _live(self) -> ColumnElement[bool]:
-        return self._ours & (sessions.c.holds != Holds.RESET) & ~self._idle()
+        return self._not_reset & ~self._idle()
 
     def _end_idle_sequences(self, connection: Connection) -> None:
         ended = {"version": _above(0), "opened_by": None, **_BLANK}
@@ -244,8 +245,12 @@ class Claim:
         self._drop_old_resets(connection)
 
     def _check_room(self, connection: Connection) -> None:
-        count = connection.execute(select(func.count()).where(self._live())).scalar_one()
-        if count >= self._max_sessions:
+        def are_too_many(rows: ColumnElement[bool]) -> bool:
+            count = connection.execute(select(func.count()).where(rows)).scalar_one()
+            return count >= self._max_sessions
+
+        # The first is quick, where the second names every open session.
+        if are_too_many(self._not_reset) and are_too_many(self._live()):
             raise Failure(
                 Code.Overloaded,
                 f"pipeline '{self.pipeline}' has {self._max_sessions} sessions, which is the limit",
