@@ -8,7 +8,7 @@ import pytest
 
 import graphreel
 from tests.dashboard.browsing import TOKEN, expect, sign_in
-from tests.harness import AXPY
+from tests.harness import AXPY, eventually
 
 pytestmark = pytest.mark.host
 
@@ -325,6 +325,20 @@ def test_a_phone_shows_the_failures_column_and_the_card_that_is_tapped(server, p
     assert page.locator("table").evaluate("it => it.scrollWidth <= it.parentNode.clientWidth")
     assert page.evaluate("document.documentElement.scrollWidth") == NARROW["width"]
     page.locator("#failures a").first.click()
+    expect(page.locator("#failure")).to_be_in_viewport(ratio=0.99)
+
+
+def test_a_tapped_card_is_shown_though_a_refresh_overtakes_its_reading(page, crowd):
+    page.set_viewport_size(NARROW)
+    expect(page.locator("#failure")).to_be_hidden()
+    held = []
+    with page.route(re.compile(r"/v1/failures/[0-9a-f]+\?"), lambda route: held.append(route)):
+        page.locator("#failures a").first.click()
+        eventually(lambda: page.wait_for_timeout(50) or len(held) > 1)
+        for route in held:
+            with page.expect_response(route.request.url):
+                route.continue_()
+            page.wait_for_timeout(100)
     expect(page.locator("#failure")).to_be_in_viewport(ratio=0.99)
 
 

@@ -10,6 +10,8 @@ const UNLOADED_INTERVAL = 5000; // Counters tell of no change to a pipeline that
 const INVITATION = "Pick a pipeline to see its graph, or a failure to see its cause.";
 
 export class Cards {
+  /** Whether to scroll to the cards once they are drawn, by whichever update ends first. */
+  wantsView = false;
   #picked = {};
   #seen;
   #values; // What the Draw box last asked for.
@@ -48,6 +50,8 @@ export class Cards {
       this.#picked = { ...picked, captures: statsOf(picked.name)?.captures };
       this.#seen = signature();
       this.#show(before);
+      if (this.wantsView) bringIntoView(byId("cards"));
+      this.wantsView = false;
     }
     showBatches(statsOf(this.#picked.name)?.batches ?? []);
   }
@@ -175,6 +179,12 @@ function showBatches(buckets) {
     count ? inCounts(count) : null,
   ]);
   show(byId("batches"), buckets.some(Boolean) && facts(Object.fromEntries(counts)));
+}
+
+function bringIntoView(cards) {
+  const { top } = cards.getBoundingClientRect();
+  cards.scrollTop = 0;
+  if (top < 0 || top > innerHeight / 2) cards.scrollIntoView();
 }
 
 /** Scrolls the canvas to the failed or slowest node. scrollIntoView would move the page too. */

@@ -55,7 +55,7 @@ export class FailureList {
       go({ code: null, q: null, before: null }, { replace: true }); // The URL was mistyped.
     });
     if (!answers) return;
-    this.#seen = seen;
+    this.#seen = answers.some((answer) => answer.partial) ? null : seen;
     this.#draw(...answers);
   }
 

@@ -71,13 +71,11 @@ async function everySecond(update) {
   }
 }
 
-async function follow(reveal) {
+function follow(reveal) {
   pipelines.draw();
   failures.update().catch(console.warn);
-  await cards.update(loaded, true).catch(console.warn);
-  const { top } = byId("cards").getBoundingClientRect();
-  if (reveal) byId("cards").scrollTop = 0;
-  if (reveal && (top < 0 || top > innerHeight / 2)) byId("cards").scrollIntoView();
+  cards.wantsView ||= reveal;
+  cards.update(loaded, true).catch(console.warn);
 }
 
 // A link cannot send the token.
