@@ -44,14 +44,16 @@ class AsgiExchange:
         self._watched = WATCHES_WRITES in scope.get("extensions", {})
         self._held = self._received = self._progress = 0
         self._deadline = asyncio.get_running_loop().time() + self._timeout
-        self._reply: asyncio.Future[Response]
+        self._reply: asyncio.Future[Response] | None = None
 
     def hold(self, size: int) -> None:
         self._budget.take(size, self._held)
         self._held += size
 
     def close(self) -> None:
+        """The scope refers to us, and the server keeps that until long after the request."""
         self._budget.used -= self._held
+        self.body, self._reply = b"", None
 
     # The request
 
@@ -140,11 +142,11 @@ class AsgiExchange:
             watcher.cancel()
 
     def respond(self, status: int, headers: bytes, parts: list[Bytes]) -> None:
-        if not self._reply.cancelled():
+        if self._reply and not self._reply.cancelled():
             self._reply.set_result(response_of(status, headers, parts))
 
     def fail(self, error: Exception, pipeline: str | None = None) -> None:
-        if not self._reply.cancelled():
+        if self._reply and not self._reply.cancelled():
             self._reply.set_exception(error)
 
     async def _watch_client(self) -> None:

@@ -101,7 +101,7 @@ def _blamed(error: Exception, pipeline: Pipeline) -> Failure:
     return failure
 
 
-class _Call(Struct, gc=False):
+class _Call(Struct):
     """The engine's caller."""
 
     endpoint: ReplayEndpoint

@@ -33,7 +33,7 @@ class Caller(Protocol):
     def has_left(self) -> bool: ...
 
 
-class Replay(Struct, frozen=True, eq=False, gc=False):
+class Replay(Struct, frozen=True, eq=False):
     """The scheduler's ticket for a request."""
 
     pipeline: Pipeline

@@ -14,11 +14,17 @@ class BodyReader(asyncio.BufferedProtocol):
     def __init__(
         self, owner: asyncio.Protocol, first: bytes, length: int, on_read: Callable[[int], None]
     ) -> None:
-        self.body = np.empty(length, np.uint8).data
-        self.body[: len(first)] = first
-        self.missing = self.body[len(first) :]
+        self._body = np.empty(length, np.uint8).data
+        self._body[: len(first)] = first
+        self.missing = self._body[len(first) :]
         self._owner = owner
         self._on_read = on_read
+
+    def detach(self) -> memoryview:
+        """Gives the body up: uvloop keeps a buffered protocol until the connection has another."""
+        body = self._body
+        self._body = self.missing = memoryview(b"")
+        return body
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self.missing

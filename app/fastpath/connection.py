@@ -156,7 +156,7 @@ class Connection(asyncio.Protocol):
         assert self._reader and self._route.endpoint
         self._moved += size
         if not self._reader.missing:
-            self._body = self._reader.body
+            self._body = self._reader.detach()
             self._stop_reading(b"")
             self._route.endpoint.handle(self, self._body)
 

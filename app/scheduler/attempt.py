@@ -18,7 +18,7 @@ MAX_WORKERS_LOST = 5
 """A job may be what kills workers, once this many have died under it with no culprit."""
 
 
-class Attempt(Struct, frozen=True, eq=False, gc=False):
+class Attempt(Struct, frozen=True, eq=False):
     """One try at a job. The next try is a changed copy."""
 
     job: Job

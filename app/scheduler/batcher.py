@@ -100,7 +100,7 @@ class Batcher:
         self._program.status.batched_jobs += jobs
 
 
-class _Alone(Struct, frozen=True, gc=False):
+class _Alone(Struct, frozen=True):
     batcher: Batcher
     ticket: Ticket
 

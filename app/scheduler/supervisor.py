@@ -200,6 +200,13 @@ class MainSupervisor(Supervisor):
                     await asyncio.wait_for(self._changed.wait(), pause)
 
 
+class Death(Struct, frozen=True):
+    """A solo worker's end. It names no attempt, since the cycle would keep the request's body."""
+
+    failure: Failure
+    guilty: bool
+
+
 class SoloSupervisor(Supervisor):
     """Keeps a worker that runs one job at a time, so that it is certain who faulted.
 
@@ -211,10 +218,10 @@ class SoloSupervisor(Supervisor):
         self._turn = asyncio.Lock()
         self._lines: WeakValueDictionary[ProgramRecord, asyncio.Lock] = WeakValueDictionary()
         self._idle: asyncio.TimerHandle | None = None
-        self._departure: asyncio.Future[Crash | Failure | None]
+        self._departure: asyncio.Future[Death | Failure | None]
 
-    async def run(self, attempt: Attempt) -> Crash | Failure | None:
-        """Runs an attempt. Returns None if it finished, else the crash or why it cannot start."""
+    async def run(self, attempt: Attempt) -> Death | Failure | None:
+        """Runs an attempt. Returns None if it finished, else a death or why it cannot start."""
         # Programs take turns, so that one's backlog does not hold up another.
         async with self._lines.setdefault(attempt.program, asyncio.Lock()), self._turn:
             if attempt.drop_if_abandoned(self._settings.replay_timeout):
@@ -236,7 +243,7 @@ class SoloSupervisor(Supervisor):
 
     def _recover(self, crash: Crash) -> None:
         if crash.guilty or crash.suspects or crash.bystanders:
-            self._departure.set_result(Crash(crash.failure, crash.guilty))
+            self._departure.set_result(Death(crash.failure, guilty=crash.guilty is not None))
 
     def _summon(self) -> None:
         if self._trouble:
@@ -257,7 +264,7 @@ class SoloSupervisor(Supervisor):
 
 class _Watched(Struct, frozen=True):
     ticket: Ticket
-    departure: asyncio.Future[Crash | Failure | None]
+    departure: asyncio.Future[Death | Failure | None]
 
     def finish(self, outcome: Completion | Failure) -> None:
         self.departure.set_result(None)

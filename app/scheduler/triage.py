@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from app.scheduler.attempt import MAX_WORKERS_LOST, Attempt, Crash
 from app.scheduler.jobs import Completion, GraphVariant
-from app.scheduler.supervisor import SoloSupervisor
+from app.scheduler.supervisor import Death, SoloSupervisor
 from app.scheduler.tasks import spawn
 from gpu.errors import Code, Failure
 from gpu.runtime.messages import STATELESS
@@ -49,7 +49,7 @@ class Triage:
 
     async def run_alone(self, supervisor: SoloSupervisor, attempt: Attempt) -> None:
         """Runs an attempt in a solo worker, and again if that dies with no culprit."""
-        while isinstance(departure := await supervisor.run(attempt), Crash):
+        while isinstance(departure := await supervisor.run(attempt), Death):
             attempt = attempt.after_lost_worker()
             if departure.guilty:
                 return self._convict(attempt, departure.failure)
@@ -85,9 +85,9 @@ class Triage:
             ticket=_Unheard(),
             time_limit=self._patience if timed_out else None,
         )
-        crash = await self._supervisor.run(rerun)
-        if isinstance(crash, Crash) and crash.failure.step:
-            found = crash.failure
+        death = await self._supervisor.run(rerun)
+        if isinstance(death, Death) and death.failure.step:
+            found = death.failure
             if (found.code is Code.Timeout) == timed_out:
                 failure.step = found.step
                 found.members.pop("stdout", None)

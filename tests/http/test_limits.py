@@ -1,13 +1,16 @@
 """Sizes, the budget, the queue, connections and time."""
 
 import gzip
+import mmap
 import select
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.engine.pipelines import SINNER, WILD
 from tests.harness import eventually, problem
 from tests.http.kit import (
     SAFETENSORS,
@@ -205,3 +208,30 @@ def test_a_stalled_body_or_reader_gives_its_memory_back(impatient):
                 assert writer.is_closed()
         with suppress(ConnectionResetError):
             assert len(reader.reply().content) < 16 * MIB
+
+
+def test_no_body_outlasts_its_request_however_that_ends(server_kind, tmp_path):
+    ballast = np.zeros(33 * MIB, np.uint8)  # malloc gives a block of this size back at once.
+    with server_kind(tmp_path) as server:
+        name = server.submit({**SINNER, "inputs": {**SINNER["inputs"], "ballast": "uint8[n]"}})
+
+        def heap():
+            _, resident, shared, *_ = Path(f"/proc/{server.process.pid}/statm").read_text().split()
+            return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+        def replay(mode, sin, x):
+            tensors = {"x": np.int32(x), "sin": np.int32([sin]), "ballast": ballast}
+            body = safetensors.numpy.save(tensors)
+            url = f"/v1/pipelines/{name}/replay?mode={mode}"
+            return server.http.post(url, content=body, headers=SAFETENSORS)
+
+        limit = heap() + ballast.nbytes
+        for mode, sin, x, code in [
+            ("graph", WILD, [1], "GraphLaunch"),
+            ("eager", WILD, [1], "KernelLaunch"),
+            ("graph", 0, [1, 2], "InvalidParameter"),
+        ]:
+            problem(replay(mode, sin, x), code)
+            eventually(lambda: heap() < limit, 5)
+        assert safetensors.numpy.load(replay("graph", 0, [1]).content)["y"] == [4]
+        eventually(lambda: heap() < limit, 5)
