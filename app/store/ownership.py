@@ -70,8 +70,8 @@ class Ownership:
         self._attempts: dict[str, asyncio.Task[None]] = {}
         self._heart = Chore(
             self._renew,
-            self._lease / _BEATS_PER_LEASE,
-            lambda: store.database.shared and bool(self._claims),
+            settings.lease / _BEATS_PER_LEASE,
+            lambda: any(store.database.shared or not it.held() for it in self._claims.values()),
         )
         self._lookout = Chore(
             self._look,
@@ -101,9 +101,10 @@ class Ownership:
                     raise self._shadowed(pipeline)
 
     def doubt(self, pipeline: str) -> None:
-        """Has the next use of a claim ask the database whether it is still ours."""
+        """Asks the database whether a claim is still ours, and forgets it if not."""
         if claim := self._claims.get(pipeline):
             claim.expires = 0
+            self._heart.wake()
 
     async def close(self) -> None:
         """Releases the claims that are left. Save their sessions first."""

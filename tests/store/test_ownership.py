@@ -1,5 +1,6 @@
 import asyncio
 import random
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -267,6 +268,16 @@ async def test_two_live_replicas_with_one_address_are_told_so(owner):
     with fails("Conflict") as caught:
         await owner(lease=1)
     assert "--advertise" in caught.value.hint
+
+
+async def test_a_deleted_pipelines_claim_is_forgotten_and_no_other(owner):
+    replica, kept = await owner(lease=1)
+    await replica.store.put(pipeline("q"))
+    deleted = weakref.ref(await replica.ownership.claim("q"))
+    await replica.store.delete("q")
+    replica.ownership.doubt("q")
+    await until(lambda: deleted() is None)
+    assert await replica.ownership.claim("p") is kept
 
 
 @on_postgres
