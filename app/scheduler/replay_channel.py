@@ -12,6 +12,7 @@ from app.scheduler.busy_poll import BusyPoll
 from app.scheduler.jobs import Completion
 from app.scheduler.lanes import Lane
 from gpu.errors import Failure
+from gpu.pipeline.types import Array
 from gpu.runtime.messages import FINISHED, START, STATELESS, FinishedEagerly
 
 Running: TypeAlias = tuple[Lane, Attempt, int]
@@ -19,6 +20,14 @@ Running: TypeAlias = tuple[Lane, Attempt, int]
 
 _FULL_OUTBOX = 12 * START.size
 """Past this the worker would sit idle for longer than the write takes."""
+_PIECE = 256 << 10
+
+
+def _copy_in_pieces(target: Array, source: Array) -> None:
+    """Out of cache, this is a fifth quicker than one copy (glibc 2.36 on AMD)."""
+    step = _PIECE // target.itemsize
+    for start in range(0, len(target), step):
+        target[start : start + step] = source[start : start + step]
 
 
 class ReplayChannel(asyncio.Protocol):
@@ -49,7 +58,10 @@ class ReplayChannel(asyncio.Protocol):
         lane.scalars[:] = job.scalars
         inputs = job.inputs
         for index, staged in lane.inputs:
-            staged[...] = inputs[index]
+            if lane.is_large:
+                _copy_in_pieces(staged.reshape(-1), inputs[index].reshape(-1))
+            else:
+                staged[...] = inputs[index]
         if job.launches == 1 and job.move is STATELESS:
             record = lane.plain_record
         else:

@@ -245,3 +245,11 @@ def test_nothing_that_would_be_ignored_is_accepted(stock):
     assert stock.get(STATE) == before
     agreed = stock.http.post(replay + "?session=agreed&launches=2", json={"session": "agreed"})
     assert agreed.json()["outputs"] == {"y": [2]}
+
+
+@pytest.mark.parametrize("rows", [43_690, 43_691, 300_001])
+def test_a_tensor_that_is_copied_in_pieces_arrives_whole(stock, rows):
+    x = np.random.default_rng(rows).integers(-30_000, 30_000, (rows, 3), np.int16)
+    body = safetensors.numpy.save({"x": x})
+    reply = stock.http.post("/v1/pipelines/http-matrix/replay", content=body, headers=SAFETENSORS)
+    np.testing.assert_array_equal(safetensors.numpy.load(reply.content)["y"], x)
