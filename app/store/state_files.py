@@ -32,6 +32,7 @@ from app.store.checkpoints import Checkpoint, SessionKey
 from app.store.database import Database, current, file_errors
 from gpu.errors import Code, Failure, in_bytes
 from gpu.pipeline.plan import PIECE
+from gpu.pipeline.sizes import round_up
 from gpu.runtime.state_slot import StateLayout
 
 # The header's words. A version is stored plus one, so that 0 is none.
@@ -202,7 +203,7 @@ def _read(path: Path, file: BinaryIO) -> StateFile | None:
 
 def _offsets(label: Label, label_size: int) -> tuple[int, int, int, int]:
     """Of the data, the redo's contents and its pieces; and the end."""
-    data = -(-(_HEADER + label_size) // label.piece) * label.piece
+    data = round_up(_HEADER + label_size, label.piece)
     contents = data + label.size
     pieces = contents + label.most_changes * label.piece
     return data, contents, pieces, pieces + 4 * label.most_changes
