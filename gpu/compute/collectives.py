@@ -188,6 +188,11 @@ def _scan(
     return cast(trace, trace.spill(scan), dtype)
 
 
+def as_factor(trace: Trace, x: Value, dtype: DType) -> Value:
+    """`x` as one side of a product of `dtype`. Only integers are widened first."""
+    return cast(trace, x, dtype) if is_float(dtype) else _widened(trace, x, dtype)
+
+
 def matmul(trace: Trace, a: Value, b: Value, /) -> Value:
     if not a.rank or not b.rank:
         raise LoweringError("a matrix product needs tensors; use * for a scalar")
@@ -206,7 +211,7 @@ def matmul(trace: Trace, a: Value, b: Value, /) -> Value:
     # An operand is read once for each row or column of the other.
     a = a if width == ONE else trace.settle(a)
     b = b if height == ONE else trace.settle(b)
-    a, b = (cast(trace, x, dtype) if is_float(dtype) else _widened(trace, x, dtype) for x in (a, b))
+    a, b = as_factor(trace, a, dtype), as_factor(trace, b, dtype)
     left = reshaped(a, (*left_batch, height, depth))
     right = reshaped(b, (*b.shape[:-2], depth, width))
     result = trace.spill(MatrixProduct(left.dtype, (*batch, height, width), left, right))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from gpu.compute.kernels import Elementwise, Kernel, Rows, kernel_for
 from gpu.compute.sizes import elements
+from gpu.compute.stages import roots_of
 from gpu.compute.terms import Digit, reachable
 from gpu.compute.trace import Catalogue, Task
 from gpu.compute.values import Reduction
@@ -30,7 +31,7 @@ def _with_fewer_divisions(kernel: Kernel) -> Kernel:
     shape = kernel.tasks[0].target.shape
     if not isinstance(kernel, Elementwise) or len(shape) < 2 or shape[-1].constant is not None:
         return kernel
-    roots = [part for store in kernel.stores.values() for part in (store.term, store.address)]
+    roots = roots_of(kernel.stores.values())
     if not any(isinstance(term, Digit) for term in reachable(roots)):
         return kernel
     by_rows = Elementwise(shape, by_rows=True)

@@ -26,6 +26,7 @@ from gpu.compute.values import (
     Value,
     View,
     count,
+    gathered,
     number,
     permuted,
 )
@@ -94,9 +95,7 @@ def scatter_slices(
 
 def _rows_at(x: Value, ids: Value) -> Value:
     """The rows of `x` [..., R, W] at `ids` [..., M], which are known to be in range."""
-    picks = [Pick(axis) for axis in range(x.rank)]
-    picks[-2] = Pick(ids=reshaped(ids, (*ids.shape, ONE)))
-    return View(x.dtype, (*ids.shape, x.shape[-1]), x, tuple(picks))
+    return gathered(x, x.rank - 2, reshaped(ids, (*ids.shape, ONE)), (*ids.shape, x.shape[-1]))
 
 
 def scatter(

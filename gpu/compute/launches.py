@@ -78,7 +78,7 @@ class Launches:
         return steps
 
     def _group(self, group: Group, nested: bool) -> list[Step]:
-        first, merged, apart = group.nodes[0], [], []
+        first, merged = group.nodes[0], []
         if group.is_small != ZERO:
             uses = _count_uses(group.nodes)
             private = {

@@ -22,6 +22,7 @@ from gpu.compute.values import (
     Value,
     View,
     count,
+    gathered,
     number,
 )
 from gpu.compute.views import stretched
@@ -53,8 +54,7 @@ def _read_at(trace: Trace, x: Value, axis: int, positions: Value, mode: str = "e
     size, [places] = x.shape[axis], positions.shape
     trace.require(size, minimum(places, 1), None, f"axis {axis} of {x}", x.name)
     ids = along(Apply(INT64, (places,), _OUTSIDE[mode], (positions, count(size))), axis, x.rank)
-    picks = tuple(Pick(ids=ids) if other == axis else Pick(other) for other in range(x.rank))
-    return View(x.dtype, (*x.shape[:axis], places, *x.shape[axis + 1 :]), x, picks)
+    return gathered(x, axis, ids, (*x.shape[:axis], places, *x.shape[axis + 1 :]))
 
 
 def pad(

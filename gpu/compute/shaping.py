@@ -29,6 +29,7 @@ from gpu.compute.values import (
     Value,
     View,
     count,
+    gathered,
     number,
     permuted,
 )
@@ -122,11 +123,8 @@ def _roll(trace: Trace, x: Value, /, shift: Expression, axis: int | None = None)
     axis = axis_of(axis, x.rank)
     size = x.shape[axis]
     positions = Position(INT64, (size,)), count(-shift % maximum(size, 1)), count(size)
-    ids = reshaped(
-        Apply(INT64, (size,), "({0} + {1}) % {2}", positions), (size, *[ONE] * (x.rank - axis - 1))
-    )
-    picks = tuple(Pick(ids=ids) if other == axis else Pick(other) for other in range(x.rank))
-    return View(x.dtype, x.shape, x, picks)
+    ids = along(Apply(INT64, (size,), "({0} + {1}) % {2}", positions), 0, x.rank - axis)
+    return gathered(x, axis, ids, x.shape)
 
 
 def _triangle(comparison: str, trace: Trace, x: Value, /, k: Expression = ZERO) -> Value:

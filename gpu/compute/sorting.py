@@ -11,7 +11,7 @@ from gpu.compute.elementwise import broadcast, cast, loop_types
 from gpu.compute.shaping import ravel
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace
-from gpu.compute.values import INT64, Apply, Load, Pick, Ranking, RowStart, Value, View, count
+from gpu.compute.values import INT64, Apply, Load, Ranking, RowStart, Value, count, gathered
 from gpu.compute.views import axis_of
 from gpu.pipeline.expressions import ONE, ZERO, Expression
 
@@ -29,8 +29,7 @@ def _ranked(trace: Trace, x: Value, axis: int, kept: Expression | None, descendi
     order = trace.spill(
         Ranking(INT64, shape, x, (axis,), "Descending" if descending else "Ascending")
     )
-    picks = tuple(Pick(ids=order) if other == axis else Pick(other) for other in range(x.rank))
-    return Top(View(x.dtype, shape, x, picks), order)
+    return Top(gathered(x, axis, order, shape), order)
 
 
 def topk(

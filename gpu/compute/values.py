@@ -252,6 +252,12 @@ def permuted(value: Value, axes: Sequence[int]) -> Value:
     return View(value.dtype, tuple(value.shape[axis] for axis in axes), value, picks)
 
 
+def gathered(value: Value, axis: int, ids: Value, shape: Shape) -> Value:
+    """Reads one axis at `ids`, which are known to be in range and broadcast to `shape`."""
+    picks = tuple(Pick(ids=ids) if other == axis else Pick(other) for other in range(value.rank))
+    return View(value.dtype, shape, value, picks)
+
+
 def _parts(value: Value) -> dict[str, Any]:
     return {each.name: getattr(value, each.name) for each in fields(value) if each.init}
 

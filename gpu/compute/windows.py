@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gpu.compute.collectives import accumulator, reduced
+from gpu.compute.collectives import accumulator, as_factor, reduced
 from gpu.compute.elementwise import WHERE, apply, cast, converted, loop_types, same_size
 from gpu.compute.forms import NARROW
 from gpu.compute.shaping import SHAPING, Axes, along
@@ -28,13 +28,14 @@ from gpu.compute.values import (
     Value,
     View,
     count,
+    gathered,
     number,
     permuted,
 )
 from gpu.compute.views import reshaped
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer, maximum, minimum
 from gpu.pipeline.model import Shape
-from gpu.pipeline.types import INTEGER_RANGES, DType, is_float
+from gpu.pipeline.types import INTEGER_RANGES, is_float
 
 Pads: TypeAlias = tuple[tuple[Expression, Expression], ...]
 """For each axis, how much is added before it and after it."""
@@ -118,7 +119,7 @@ def convolve(
     dtype = loop_types("convolution", np.matmul, (x, weight))[-1]
     made, taken, kernel = _group_size(trace, weight, groups), weight.shape[1], weight.shape[2:]
     same_size(trace, taken * groups, x, 1)
-    x, weight = (_channels_last(trace, _as_operand(trace, each, dtype)) for each in (x, weight))
+    x, weight = (_channels_last(trace, as_factor(trace, each, dtype)) for each in (x, weight))
     sides, split = len(kernel), integer(groups)
     x = reshaped(x, (*x.shape[:-1], split, taken))
     slides = (elements(kernel), {*stride, *(spread or ())}, set(pads)) != (ONE, {1}, {(ZERO, ZERO)})
@@ -145,10 +146,6 @@ def convolve(
     if bias.rank != 1:
         raise LoweringError(f"a bias has one axis, but {bias} has {bias.rank}")
     return apply(trace, "add", result, along(bias, 1, result.rank))
-
-
-def _as_operand(trace: Trace, x: Value, dtype: DType) -> Value:
-    return cast(trace, cast(trace, x, dtype), dtype if is_float(dtype) else accumulator(dtype))
 
 
 def _group_size(trace: Trace, weight: Value, groups: int) -> Expression:
@@ -284,8 +281,7 @@ def adaptive_mean(trace: Trace, x: Value, sizes: Shape) -> Value:
         end = Apply(INT64, start.shape, "(({0} + 1) * {1} + {2} - 1) / {2}", numbers)
         at = apply(trace, "add", start, Position(INT64, shape[-1:]))
         ids = apply(trace, "minimum", at, count(size - 1))
-        picks = tuple(Pick(ids=ids) if a == axis else Pick(a) for a in range(x.rank))
-        operands = apply(trace, "less", at, end), View(result.dtype, shape, result, picks)
+        operands = apply(trace, "less", at, end), gathered(result, axis, ids, shape)
         every = Apply(result.dtype, shape, "{0} ? {1} : 0", operands)
         length = cast(
             trace, reshaped(apply(trace, "subtract", end, start), start.shape[:-1]), result.dtype
