@@ -12,6 +12,7 @@ from gpu.compute.shaping import along, swapaxes
 from gpu.compute.values import INT64, Position, Value
 from gpu.compute.views import axes_of, reshaped
 from gpu.onnx.call import Call, Listed, Operators
+from gpu.onnx.operators.shapes import positions
 from gpu.onnx.refusals import Unsupported
 from gpu.pipeline.expressions import ZERO, Expression, integer, maximum
 
@@ -166,7 +167,7 @@ def _grid_sample(
         )
         for axis, size in enumerate(sizes)
     ]
-    front = [along(Position(INT64, (x.shape[axis],)), axis, x.rank) for axis in (0, 1)]
+    front = [positions(x.shape[axis], axis, x.rank) for axis in (0, 1)]
     total = call("False")
     for corner in itertools.product(*taps):
         term = call.wide(views.index(call.trace, x, [*front, *(ids for ids, _ in corner)]))

@@ -6,11 +6,11 @@ from gpu.compute import gathering, sorting, views
 from gpu.compute.elementwise import same_size
 from gpu.compute.shaping import along, expand_dims
 from gpu.compute.sizes import elements
-from gpu.compute.values import INT64, Apply, KeyedScan, Load, Position, Value, count
+from gpu.compute.values import INT64, Apply, KeyedScan, Load, Value, count
 from gpu.compute.views import Slice, axis_of, checked_ids, reshaped
 from gpu.onnx.bags import BAGS
 from gpu.onnx.call import Call, Operators
-from gpu.onnx.operators.shapes import JOINED, part
+from gpu.onnx.operators.shapes import JOINED, part, positions
 from gpu.onnx.ranges import ramp_of, sliced, unflattened
 from gpu.pipeline.expressions import ONE, ZERO
 
@@ -55,7 +55,7 @@ def _coordinates(call: Call, ids: Value) -> list[Value]:
 
 
 def _gather_nd(call: Call, x: Value, ids: Value, batch_dims: int = 0) -> Value:
-    batch = [along(Position(INT64, (ids.shape[a],)), a, ids.rank - 1) for a in range(batch_dims)]
+    batch = [positions(ids.shape[a], a, ids.rank - 1) for a in range(batch_dims)]
     places = [*batch, *_coordinates(call, ids)]
     return sliced(call.trace, x, places, ids.shape[:-1]) or views.index(call.trace, x, places)
 
@@ -66,10 +66,7 @@ def _scatter_elements(
     axis = axis_of(axis, x.rank)
     if _within(call, x, ids, axis) is x:
         return gathering.scatter(call.trace, x, axis, ids, updates, _REDUCTIONS[reduction])
-    places = [
-        ids if a == axis else along(Position(INT64, (n,)), a, x.rank)
-        for a, n in enumerate(ids.shape)
-    ]
+    places = [ids if a == axis else positions(n, a, x.rank) for a, n in enumerate(ids.shape)]
     return _scattered(call, x, places, updates, reduction)
 
 
@@ -102,7 +99,7 @@ def _tensor_scatter(
 ) -> Value:
     axis = axis_of(axis, cache.rank)
     size, length = cache.shape[axis], update.shape[axis]
-    at = along(Position(INT64, (size,)), axis, cache.rank)
+    at = positions(size, axis, cache.rank)
     at = call("at - starts", at=at, starts=along(starts, 0, cache.rank)) if starts else at
     at = call({"linear": "at", "circular": "at % size"}[mode], at=at, size=size)
     new = call(
@@ -119,7 +116,7 @@ def _one_hot(call: Call, ids: Value, depth: Value, values: Value, axis: int = -1
     [size] = call.sizes(call("int64(depth)", depth=depth), "depth")
     axis = axis_of(axis, ids.rank + 1)
     ids = call("int64(ids)", ids=expand_dims(call.trace, ids, (axis,)))
-    classes = along(Position(INT64, (size,)), axis, ids.rank)
+    classes = positions(size, axis, ids.rank)
     formula = "where((ids == classes) | (ids == classes - n), values[1], values[0])"
     return call(formula, ids=ids, classes=classes, n=size, values=values)
 
@@ -127,7 +124,7 @@ def _one_hot(call: Call, ids: Value, depth: Value, values: Value, axis: int = -1
 def reversed_up_to(
     call: Call, x: Value, lengths: Value, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
-    times = along(Position(INT64, (x.shape[time_axis],)), time_axis, x.rank)
+    times = positions(x.shape[time_axis], time_axis, x.rank)
     at = call("where(t < n, n - 1 - t, t)", t=times, n=along(lengths, batch_axis, x.rank))
     return gathering.take_along_axis(call.trace, x, at, time_axis)
 

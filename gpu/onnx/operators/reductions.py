@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from gpu.compute import resampling
-from gpu.compute.shaping import along
-from gpu.compute.values import BOOL, INT64, Apply, Position, Value
+from gpu.compute.values import BOOL, Apply, Value
 from gpu.compute.views import axes_of, axis_of, reshaped
 from gpu.onnx.call import ROUNDED, Call, Listed, Operators
-from gpu.onnx.operators.shapes import part
+from gpu.onnx.operators.shapes import part, positions
 from gpu.pipeline.expressions import ONE, ZERO
 from gpu.pipeline.types import INTEGER_RANGES, is_float
 
@@ -76,7 +75,7 @@ def _arg(
 
 
 def _hardmax(call: Call, x: Value, axis: int = -1) -> Value:
-    places = along(Position(INT64, (x.shape[axis],)), axis_of(axis, x.rank), x.rank)
+    places = positions(x.shape[axis], axis_of(axis, x.rank), x.rank)
     return call.like(call("places == top", places=places, top=_arg("argmax", call, x, axis)), x)
 
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from gpu.compute import windows
 from gpu.compute.shaping import Axes, along
 from gpu.compute.sizes import elements, strides
-from gpu.compute.values import FLOAT16, FLOAT32, INT64, Position, Value, number, permuted
+from gpu.compute.values import FLOAT16, FLOAT32, Value, number, permuted
 from gpu.compute.views import reshaped
 from gpu.compute.windows import Pads
 from gpu.onnx.call import Call, Operators
+from gpu.onnx.operators.shapes import positions
 from gpu.onnx.refusals import Unsupported
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer, maximum
 from gpu.pipeline.model import Shape
@@ -184,12 +185,8 @@ def _places_of(
     steps = (*steps[:2], *strides(x.shape[:1:-1])[::-1]) if by_columns else steps
     places = call("int64(0)")
     for axis, (size, step) in enumerate(zip(x.shape, steps, strict=True)):
-        places = call(
-            "places + at * step",
-            places=places,
-            at=along(Position(INT64, (size,)), axis, x.rank),
-            step=step,
-        )
+        at = positions(size, axis, x.rank)
+        places = call("places + at * step", places=places, at=at, step=step)
     window, axes = tuple(map(integer, kernel)), tuple(range(2, x.rank))
     shape = (*top.shape, elements(window))
     seen, at = (
