@@ -13,9 +13,8 @@ OVERLOAD = "__overload"
 """With a number, what tells the overloads of a kernel apart in its source."""
 
 _demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-_demangle.restype = (
-    ctypes.c_char_p
-)  # Never freed: a compile ends its process, and others ask seldom.
+# Never freed: a compile ends its process, and others ask seldom.
+_demangle.restype = ctypes.c_char_p
 
 
 def demangle(symbol: str) -> str | None:

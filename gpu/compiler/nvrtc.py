@@ -20,9 +20,7 @@ from gpu.compiler.headers import (
 )
 from gpu.compiler.lines import LIBRARY
 from gpu.compiler.options import nvrtc_options
-from gpu.compiler.signatures import (
-    without_probes,
-)
+from gpu.compiler.signatures import without_probes
 from gpu.errors import Code, Failure, in_bytes
 
 _DEFINES = "<defines>"
