@@ -77,10 +77,10 @@ def writes_of(step: Step, modules: Modules) -> Set[str]:
     if not isinstance(step, KernelStep):
         return set()
     overloads = modules.overloads(step)
-    candidates = (parameters_for(step, each.signature) for each in overloads[:1])
-    if len(overloads) > 1:  # The choice needs the tensors' types, which lowering may add.
-        candidates = (each.signature.parameters for each in overloads)
-    return {name for parameters in candidates for name in written_by(step, parameters)}
+    if len(overloads) == 1:
+        return written_by(step, parameters_for(step, overloads[0].signature))
+    # Any of them may be meant: the choice needs the tensors' types, which lowering may add.
+    return {name for each in overloads for name in written_by(step, each.signature.parameters)}
 
 
 class Binder:

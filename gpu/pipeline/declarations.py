@@ -40,9 +40,6 @@ class Declarations:
     def is_scalar(self, name: str) -> bool:
         return name in self.inputs and self.inputs[name].shape is None
 
-    def is_tensor(self, name: str) -> bool:
-        return name in self.sections and not self.is_scalar(name)
-
     def add_input(self, name: str, declared: Input) -> None:
         self.sections[name], self.inputs[name] = "inputs", declared
         if declared.shape is not None:

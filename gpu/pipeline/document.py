@@ -18,9 +18,9 @@ from gpu.pipeline.schema import json_schema
 from gpu.pipeline.steps import StepReader
 from gpu.pipeline.stored import BlobPath
 from gpu.pipeline.types import DTYPES, brief, to_scalar
+from gpu.process.json_text import dump_json
 
 __all__ = ["check_name", "digest_of", "json_schema", "parse"]
-from gpu.process.json_text import dump_json
 
 _RESERVED_NAME = "stats"  # /v2/models/stats is a route of its own.
 

@@ -14,12 +14,7 @@ from gpu.pipeline import schema
 from gpu.pipeline.argument_reader import ArgumentReader
 from gpu.pipeline.code import takes_any_name
 from gpu.pipeline.declarations import Declarations
-from gpu.pipeline.expressions import (
-    ONE,
-    ZERO,
-    Expression,
-    integer,
-)
+from gpu.pipeline.expressions import ONE, ZERO, Expression, integer
 from gpu.pipeline.imports import ModelReader, ReadModel
 from gpu.pipeline.model import (
     OWN_CODE,

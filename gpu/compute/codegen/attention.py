@@ -15,6 +15,7 @@ from gpu.compute.terms import reachable
 from gpu.compute.values import FLOAT32, FLOAT64
 from gpu.pipeline.expressions import ONE, ZERO, cdiv, integer, maximum, minimum
 from gpu.pipeline.model import Step
+from gpu.pipeline.sizes import round_up
 from gpu.pipeline.types import DType
 
 _QUERIES = _KEYS = 64
@@ -50,7 +51,7 @@ def launch(context: Context, stage: Stage) -> list[Step]:
 
 def _padded(kernel: Attending) -> tuple[int, int]:
     """The length of a query and of a value, in whole fragments."""
-    return -(-(kernel.depth.constant or 0) // 16) * 16, -(-(kernel.width.constant or 0) // 16) * 16
+    return round_up(kernel.depth.constant or 0, 16), round_up(kernel.width.constant or 0, 16)
 
 
 def _shared_bytes(kernel: Attending) -> int:

@@ -194,9 +194,8 @@ class Writer:
                 f"{test}{call}({pointer} + ({index}), {result}, count);"
                 for test, pointer, index in self._destinations(tensor, self.spell(store.address))
             ]
-            start = self.spell(
-                store.address
-            )  # A run is shorter than a piece, so it is in two at most.
+            # A run is shorter than a piece, so it is in two at most.
+            start = self.spell(store.address)
             return declared, filled, last + self._marks(tensor, start, f"{start} + count - 1")
         filled += [Use(line, (store.address,)) for line in self._marks(tensor, "{0}")]
         last = []
