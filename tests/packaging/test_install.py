@@ -93,6 +93,8 @@ def test_the_main_job_runs_from_an_install(source, repository, tmp_path):
         for package in packages:  # The dashboard, the migrations and the headers among them.
             wanted = files_under(repository / subdirectory / package)
             assert files_under(installed / package) == wanted
+        # NVRTC is looked for in site-packages itself, and not along the path.
+        (installed / "nvidia").symlink_to(Path(sysconfig.get_path("purelib"), "nvidia"))
 
     project = tmp_path / "project"
     project.mkdir()
@@ -101,7 +103,7 @@ def test_the_main_job_runs_from_an_install(source, repository, tmp_path):
     (project / "gpu.py").write_text("raise SystemExit('imported from the working directory')")
     log = tmp_path / "server.log"
     command = [tmp_path / "server/bin/graphreel", "serve", "--port=0", "--device=software"]
-    command += ["--data-dir", "data"]
+    command += ["--data-dir", "data", "--cache-dir", "cache"]
     with log.open("w") as output:
         server = subprocess.Popen(
             command, cwd=project, env=ENVIRONMENT, stdout=output, stderr=output
