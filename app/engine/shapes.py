@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -44,8 +44,6 @@ class Shapes:
             for name, declared in program.inputs.items()
             if declared.shape is not None
         ]
-        self._defaults: tuple[bytes, tuple[int | float, ...]] | None = None
-        """The scalars of every request that gives none."""
         self._ladder = lru_cache(_REMEMBERED // 8)(self._measure_ladder)
         self._pack = struct.Struct(program.scalar_format).pack
         self._structural = [program.scalars.index(name) for name in program.structural]
@@ -67,11 +65,8 @@ class Shapes:
                 raise misfit(name, spell(dtype, self._program.inputs[name].shape or ()), got)
             arrays.append(array)
             shapes.append(array.shape)
-        if others or not (known := self._defaults):
-            known = self._scalars(inputs)
-            if not (others or self._program.by_value):
-                self._defaults = known
-        scalars, structural = known
+        has_scalars = others or self._program.by_value
+        scalars, structural = self._scalars(inputs) if has_scalars else self._defaults
         return (request.options.mode, request.outputs, structural, *shapes), arrays, scalars
 
     def measure(self, key: ShapeKey) -> ShapeEntry:
@@ -143,6 +138,10 @@ class Shapes:
         self._check_names(inputs)
         scalars = self._program.check_scalars(inputs)
         return self._pack(*scalars), tuple([scalars[at] for at in self._structural])
+
+    @cached_property
+    def _defaults(self) -> tuple[bytes, tuple[int | float, ...]]:
+        return self._scalars({})
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         known = self._program.inputs

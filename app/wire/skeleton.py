@@ -60,9 +60,8 @@ class SkeletonDecoder(Generic[Shaped]):
             if cuts and texts.count(_STAND_IN) != len(cuts):
                 raise ValueError("some other member was cut out")
         except (ValueError, msgspec.DecodeError, RecursionError):
-            request = decode(
-                self._decoder, body
-            )  # It says what is wrong with the body, if anything.
+            # This says what is wrong with the body, if anything.
+            request = decode(self._decoder, body)
             return request, [*map(bytes, self._tensors(request))]
         if self._decoded % _REMEMBER_EVERY == 0 and len(texts) == 1 and len(skeleton) < _SHORT:
             self._remember(request, skeleton, texts[0])
