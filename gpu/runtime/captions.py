@@ -9,12 +9,15 @@ from gpu.pipeline.plan import Address, Conditional, Copy, Fill, Home, Launch, No
 from gpu.runtime.messages import Site
 
 
+def _kernel_of(op: Launch | Product) -> str:
+    return op.kernel if isinstance(op, Launch) else GEMM_CALL
+
+
 def site_of(node: Node) -> Site | None:
     """None for a node that runs no kernel."""
     if not isinstance(node.op, Launch | Product):
         return None
-    kernel = node.op.kernel if isinstance(node.op, Launch) else GEMM_CALL
-    return Site(node.step, kernel, tuple(turn for _, turn in node.rounds))
+    return Site(node.step, _kernel_of(node.op), tuple(turn for _, turn in node.rounds))
 
 
 def place_of(node: Node) -> dict[str, Any]:
@@ -31,10 +34,7 @@ def caption(node: Node) -> dict[str, Any]:
         members["repeat"] = [step for step, _ in node.rounds]
     match op := node.op:
         case Launch() | Product():
-            members |= {
-                "kind": "kernel",
-                "kernel": op.kernel if isinstance(op, Launch) else GEMM_CALL,
-            }
+            members |= {"kind": "kernel", "kernel": _kernel_of(op)}
             return members | ({"statement": op.statement} if op.statement else {})
         case Copy(target, Address(Home.STAGING)):
             return members | {"kind": "memcpy", "tensor": target.name, "direction": "upload"}

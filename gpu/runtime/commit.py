@@ -52,10 +52,8 @@ class Commit:
             for work in (*chain, self._send()):
                 if isinstance(work, Kernel) and not follows_kernel:
                     work = work._replace(programmatic=False)
-                last, follows_kernel = (
-                    [driver.add_node(graph, last, work)],
-                    isinstance(work, Kernel),
-                )
+                last = [driver.add_node(graph, last, work)]
+                follows_kernel = isinstance(work, Kernel)
             (self._sender,) = last
             self._executable = driver.instantiate(graph)
         undo.callback(driver.destroy_exec, self._executable)

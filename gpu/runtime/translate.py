@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu.driver.interface import DriverError
 from gpu.driver.status import DEVICE_FAULTS, KERNEL_FAULTS, STICKY, Status, meaning_of, name_of
-from gpu.errors import Code, Failure
+from gpu.errors import Code, Failure, lacks_descriptors
 
 _LAUNCHES = (Code.GraphLaunch, Code.KernelLaunch)
 _LAUNCH_HINTS: dict[int, str] = {
@@ -67,13 +67,12 @@ def failing_as(code: Code, **members: Any) -> Iterator[None]:
         raise translate(error, code, **members) from error
 
 
-def out_of_resources(error: BaseException) -> Failure:
+def out_of_resources(error: Exception) -> Failure:
     """For what the operating system refused a worker: memory, a thread or a descriptor."""
-    number = getattr(error, "errno", None)
     reason = getattr(error, "strerror", None) or str(error) or "out of memory"
-    if number in (errno.EMFILE, errno.ENFILE):
+    if lacks_descriptors(error):
         hint = "Raise the limit on open files (ulimit -n)."
-    elif number == errno.EFBIG:
+    elif getattr(error, "errno", None) == errno.EFBIG:
         hint = "Raise the limit on the size of files (ulimit -f)."
     else:
         hint = "Raise the limits on address space (ulimit -v) and threads (ulimit -u)."
