@@ -6,18 +6,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from gpu.pipeline.arguments import written_by
 from gpu.pipeline.expressions import Expression, names_in, product
 from gpu.pipeline.model import (
+    Argument,
     ComputeStep,
     CopyStep,
     FillStep,
     IfStep,
     KernelStep,
     ModelStep,
+    Numbers,
     Parsed,
+    Record,
     Reference,
     RepeatStep,
     Step,
@@ -132,11 +135,21 @@ def _names(step: Step) -> set[str]:
         bound for each in references(step) for bound in (each.start, each.stop)
     ]
     if isinstance(step, KernelStep):
-        numbers += [*step.args, *step.grid, *step.block]
+        numbers += [*_unpacked(step.args), *step.grid, *step.block, step.shared]
     elif isinstance(step, FillStep | WhileStep):
         numbers.append(step.value if isinstance(step, FillStep) else step.limit)
     tensors = {each.tensor for each in references(step)}
     return tensors.union(*(getattr(number, "names", ()) for number in numbers))
+
+
+def _unpacked(arguments: Iterable[Argument]) -> Iterator[Argument]:
+    for argument in arguments:
+        if isinstance(argument, Record):
+            yield from _unpacked(argument.members)
+        elif isinstance(argument, Numbers):
+            yield from argument.values
+        else:
+            yield argument
 
 
 def _has(parsed: Parsed, name: str, dim: str) -> bool:

@@ -11,7 +11,11 @@ SOURCE = """
 __device__ int calls;
 __constant__ float table[8];
 __global__ void rows(const float* x, float* y) {}
-__global__ void counts() { calls++; }"""
+__global__ void counts() { calls++; }
+struct Boxed { int n; };
+__global__ void sized(int n, float* y) {}
+__global__ void boxed(Boxed n, float* y) {}
+__global__ void paired(int2 n, float* y) {}"""
 COPY = {"copy": "x", "to": "y"}
 BATCHED = {
     "batch": {"dim": "b", "max": 8},
@@ -57,3 +61,22 @@ def test_rows_that_stay_apart_are_accepted(build, steps):
 )
 def test_what_would_mix_requests_is_refused(build, change, pointer):
     assert failure(Code.Validation, build, BATCHED | change)["errors"][0]["pointer"] == pointer
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda n: {"kernel": "sized", "args": [n, "error"]},
+        lambda n: {"kernel": "sized", "args": [{"int32": n}, "error"]},
+        lambda n: {"kernel": "boxed", "args": [{"struct": [{"int32": n}]}, "error"]},
+        lambda n: {"kernel": "paired", "args": [[1, n], "error"]},
+        lambda n: {"kernel": "sized", "args": [1, "error"], "shared": n},
+    ],
+    ids=["plain", "typed", "struct", "vector", "shared"],
+)
+def test_a_decision_may_not_follow_the_dim_however_a_kernel_gets_it(build, step):
+    def given(n):
+        return BATCHED | {"steps": [step(n) | {"grid": 1}, *looping_on("w")[1:]]}
+
+    assert build(given(4)).batch == ("b", 8)
+    assert failure(Code.Validation, build, given("b"))["errors"][0]["pointer"] == "/steps/2"
