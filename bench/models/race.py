@@ -17,6 +17,7 @@ import numpy as np
 from bench.measure import compare, in_seconds, print_table
 from bench.models.workloads import Model, Random, Row, Tensors
 from gpu.driver.interface import DeviceInfo
+from gpu.driver.nvidia import cuda_ordinal
 from graphreel import Client, Pipeline
 from tests.harness import Server
 
@@ -51,7 +52,7 @@ class Peer:
     def __init__(self, torch: Any, device: DeviceInfo, model: Model, stored: Tensors) -> None:
         self._torch, self._model = torch, model
         self._on_gpu = device.kind == "cuda"
-        self._device = f"cuda:{device.ordinal}" if self._on_gpu else "cpu"
+        self._device = f"cuda:{cuda_ordinal(device)}" if self._on_gpu else "cpu"
         if self._on_gpu:
             torch.cuda.set_device(self._device)
             torch.backends.cudnn.benchmark = True
