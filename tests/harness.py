@@ -2,10 +2,12 @@
 
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -34,6 +36,15 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, f"not true within {timeout} s"
         time.sleep(0.02)
     return value
+
+
+@contextmanager
+def limited(pid, which, limit):
+    """Lowers one of a running process's resource limits for a while."""
+    before = resource.prlimit(pid, which)
+    resource.prlimit(pid, which, (limit, before[1]))
+    yield
+    resource.prlimit(pid, which, before)
 
 
 def problem(response, code):

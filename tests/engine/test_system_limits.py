@@ -1,13 +1,15 @@
 """What the operating system refuses gets a message that names the limit."""
 
-import os
 import resource
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 
+import httpx
 import pytest
 
-from tests.harness import AXPY, ROOT
+from tests.harness import AXPY, ROOT, limited
 
 pytestmark = pytest.mark.software
 
@@ -25,22 +27,26 @@ def test_a_start_under_a_tight_limit_says_which(limit, tmp_path):
 def test_with_no_descriptor_left_requests_are_refused_clearly_and_then_served(serve):
     server = serve()
     name = server.submit(AXPY)
-    pid = server.process.pid
     server.replay(name, {"x": [1]})
-    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    lowest_free = min(set(range(999)) - set(map(int, os.listdir(f"/proc/{pid}/fd"))))
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
+    route = f"/v1/pipelines/{name}/replay"
     requests = [
-        lambda: server.post(name, {"x": [1]}, mode="eager"),
-        lambda: server.post(name, {"x": [1] * 200_000}),
-        lambda: server.http.post("/v1/blobs", content=b"weights"),
-        lambda: server.http.post("/v1/pipelines", json={**AXPY, "steps": [{"compute": "y = -x"}]}),
-        lambda: server.http.get("/"),
+        lambda http: http.post(route, json={"inputs": {"x": [1]}, "mode": "eager"}),
+        lambda http: http.post(route, json={"inputs": {"x": [1] * 200_000}}),
+        lambda http: http.post("/v1/blobs", content=b"weights"),
+        lambda http: http.post("/v1/pipelines", json={**AXPY, "steps": [{"compute": "y = -x"}]}),
+        lambda http: http.get("/"),
     ]
-    for request in requests:
-        failure = request().json()
-        assert "ulimit -n" in failure["hint"], failure
-    assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-    assert all(request().is_success for request in requests)
+    with ExitStack() as stack:
+        # A refusal before the body's end closes its connection, and no new one could be accepted.
+        lasting = httpx.Limits(keepalive_expiry=None)
+        connect = partial(httpx.Client, base_url=server.url, verify=False, limits=lasting)
+        connections = [stack.enter_context(connect(timeout=90)) for _ in requests]
+        assert all(http.get("/v1/devices").is_success for http in connections)
+        with limited(server.process.pid, resource.RLIMIT_NOFILE, 3):
+            for request, http in zip(requests, connections, strict=True):
+                failure = request(http).json()
+                assert "ulimit -n" in failure["hint"], failure
+            warm = connections[0].post(route, json={"inputs": {"x": [1]}})
+            assert warm.json()["outputs"] == {"y": [3]}
+    assert all(request(server.http).is_success for request in requests)
     assert "Traceback" not in server.log.read_text()

@@ -12,7 +12,7 @@ import pytest
 from gpu.runtime.quiescer import Quiescer, remaining
 from tests.engine.pipelines import COUNTER, ENDLESS, SINNER, SLOW, named
 from tests.engine.probes import queued
-from tests.harness import AXPY, eventually, problem
+from tests.harness import AXPY, eventually, limited, problem
 
 MS = 1_000_000
 
@@ -102,13 +102,6 @@ def test_a_worker_that_runs_out_of_addresses_or_descriptors_says_so(serve):
     slow, pid = server.submit(SLOW), server.device()["worker"]["pid"]
     blob = server.http.post("/v1/blobs", content=bytes(4)).json()["digest"]
     with_blob = {**AXPY, "constants": {"c": {"type": "int32[1]", "blob": blob}}}
-
-    @contextmanager
-    def limited(pid, which, limit):
-        before = resource.prlimit(pid, which)
-        resource.prlimit(pid, which, (limit, before[1]))
-        yield
-        resource.prlimit(pid, which, before)
 
     with limited(pid, resource.RLIMIT_AS, address_space(pid) + (200 << 20)):
         failure = problem(server.post(slow, {"x": [1], "rounds": 1}), "DeviceInit")
