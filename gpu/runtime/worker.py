@@ -180,7 +180,8 @@ class _Replayer:
     def _fail(self, number: int, cause: Exception) -> None:
         """The server takes the lane back, so nothing may be left running on it."""
         failure = cause if isinstance(cause, Failure) else out_of_resources(cause)
-        if not poisons_context(failure):
+        # A kernel's fault shows at any later call, such as its commit's. A sync repeats it.
+        if not (poisons_context(failure) and failure.stage == "launch"):
             lane = self._lanes[number]
             try:
                 lane.loaded.driver.synchronize(lane.stream)

@@ -12,14 +12,8 @@ import pytest
 
 from tests.engine import chaos
 from tests.engine.pipelines import ASSERT, COUNTER, ENDLESS, SINNER, SLOW, WILD, named
-from tests.engine.probes import queued
-from tests.harness import AXPY, eventually, problem
-
-
-def descendants(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for task in tasks for child in task.read_text().split()]
-    return children + [further for child in children for further in descendants(child)]
+from tests.engine.probes import descendants, queued
+from tests.harness import AXPY, IMPORT_PATH, eventually, problem
 
 
 def is_running(pid):
@@ -49,6 +43,28 @@ def test_a_fault_names_its_step_and_kernel(server, sin, mode, code):
     expected = "CUDA_ERROR_ILLEGAL_ADDRESS" if sin == WILD else "CUDA_ERROR_ASSERT"
     assert failure["cuda"]["name"] == expected
     assert server.replay(name, {"x": [1]}, mode=mode)["outputs"] == {"y": [4]}
+
+
+LATE_COMMIT = """
+from contextlib import suppress
+from gpu.runtime.commit import Commit
+
+def late(self, slot, stream, launch=Commit.launch):
+    with suppress(Exception):
+        self._driver.synchronize(stream)
+    launch(self, slot, stream)
+
+Commit.launch = late
+"""
+
+
+def test_a_fault_that_the_commit_meets_first_is_still_the_kernels(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LATE_COMMIT)
+    server = serve(env={"PYTHONPATH": f"{tmp_path}:{IMPORT_PATH}"})
+    name = server.submit(COUNTER)
+    failure = problem(server.post(name, {"sin": WILD}), "GraphLaunch")
+    assert (failure["status"], failure["kernel"], failure["retryable"]) == (422, "step", False)
+    assert server.replay(name)["outputs"] == {"seen": [1]}
 
 
 @pytest.mark.software

@@ -11,7 +11,7 @@ import pytest
 
 from gpu.runtime.quiescer import Quiescer, remaining
 from tests.engine.pipelines import COUNTER, ENDLESS, SINNER, SLOW, named
-from tests.engine.probes import queued
+from tests.engine.probes import parent, queued
 from tests.harness import AXPY, eventually, limited, problem
 
 MS = 1_000_000
@@ -110,7 +110,7 @@ def test_a_worker_that_runs_out_of_addresses_or_descriptors_says_so(serve):
         failure = server.http.post("/v1/pipelines", json=with_blob).json()
         assert "Too many open files" in failure["detail"], failure
 
-    fork_server = int(Path(f"/proc/{pid}/stat").read_text().split()[3])
+    fork_server = parent(pid)
     for which, limit in (
         (resource.RLIMIT_AS, address_space(fork_server)),
         (resource.RLIMIT_NOFILE, 4),

@@ -14,7 +14,7 @@ import pytest
 from app.store import state_files
 from app.store.checkpoints import SessionKey
 from tests.deploy.programs import free_ports
-from tests.engine.test_containment import descendants
+from tests.engine.probes import descendants
 from tests.harness import eventually, problem
 from tests.store.replica import pipeline
 from tests.store.traffic import COUNTER, ROUNDS, Stepper, Traffic
