@@ -128,6 +128,8 @@ class Sessions:
         await session.commit(job.move)
         if is_draft:
             await self._open.adopt(session, turn.found)
+        if turn.pipeline.status.isolated:  # Perhaps only since `prepare`, so with no commit.
+            await session.sync_to_host()
         return completion, session.version
 
     async def read(self, pipeline: Pipeline, name: str) -> tuple[Arrays, int]:

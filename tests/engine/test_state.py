@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.pipelines import COUNTER, named
-from tests.engine.probes import pinned
+from tests.engine.pipelines import COUNTER, ENDLESS, WILD, named
+from tests.engine.probes import descendants, parent, pinned, queued
 from tests.harness import AXPY, eventually, problem
 
 BOTH = pytest.mark.parametrize("checkpoint", [True, False])
@@ -99,6 +99,28 @@ def test_without_a_checkpoint_state_is_lost_loudly(server, accident, noticed_by)
         assert problem(server.post(name), "StateLost")["session"] == "default"
     server.http.delete(state(name)).raise_for_status()
     assert step(server, name) == 1
+
+
+def test_a_step_that_waited_while_its_pipeline_was_isolated_outlasts_that_worker(serve):
+    server = serve("--replay-timeout", 2)
+    # The variable makes replays take turns, so one can wait behind the third strike.
+    source = "__device__ volatile int turns;" + COUNTER["source"].replace(
+        "if (sin)", "do turns = 1; while (sin == 3); if (sin)"
+    )
+    name = server.submit({**COUNTER, "source": source, "checkpoint": False})
+    for session in "ab":
+        problem(server.post(name, {"sin": WILD}, session=session), "GraphLaunch")
+    with ThreadPoolExecutor() as pool:
+        third = pool.submit(server.post, name, {"sin": ENDLESS}, session="c")
+        eventually(lambda: queued(server))
+        assert step(server, name) == 1
+        problem(third.result(), "Timeout")
+    assert server.get(f"/v1/pipelines/{name}")["isolated"]
+    main = eventually(lambda: server.device()["worker"]["pid"])
+    (isolation,) = set(descendants(parent(main))) - {main}
+    os.kill(isolation, signal.SIGKILL)
+    eventually(lambda: isolation not in descendants(parent(main)))
+    assert step(server, name) == 2
 
 
 @BOTH
