@@ -66,6 +66,7 @@ class ReplayChannel(asyncio.Protocol):
             record = lane.plain_record
         else:
             record = START.pack(lane.number, job.launches, *job.move)
+        launched = perf_counter_ns()  # Before the write, after which the worker may take our core.
         if lane.is_large:
             self._transport.write(record)
         elif not self.running:
@@ -78,7 +79,7 @@ class ReplayChannel(asyncio.Protocol):
             self._outbox += record
             if len(self._outbox) >= _FULL_OUTBOX:
                 self._flush()
-        self.running[lane.number] = lane, attempt, perf_counter_ns()
+        self.running[lane.number] = lane, attempt, launched
         if on_busy := self.on_busy:
             self.on_busy = None
             on_busy()
