@@ -15,7 +15,7 @@ from gpu.compute.launches import Launches
 from gpu.compute.merging import task_for
 from gpu.compute.scheduling import inside, schedule, stages_of
 from gpu.compute.scratch import Scratch
-from gpu.compute.stages import Kept, Nest, Node, bodies_of
+from gpu.compute.stages import Kept, Nest, Node
 from gpu.compute.syntax import Statement, blaming, statements_of
 from gpu.compute.trace import Catalogue, Trace
 from gpu.driver.interface import DeviceInfo
@@ -28,6 +28,7 @@ from gpu.pipeline.model import (
     RepeatStep,
     Step,
     WhileStep,
+    bodies_of,
     references,
     walk,
 )

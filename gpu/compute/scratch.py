@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpu.compute.geometry import MAX_SPLIT_BLOCKS, Grid
 from gpu.compute.sizes import elements
-from gpu.compute.stages import bodies_of, with_bodies
+from gpu.compute.stages import with_bodies
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Catalogue
 from gpu.compute.values import UINT32, UINT64, is_hidden
@@ -21,6 +21,7 @@ from gpu.pipeline.model import (
     Reference,
     Step,
     Tensor,
+    bodies_of,
     references,
     walk,
 )

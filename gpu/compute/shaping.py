@@ -51,6 +51,11 @@ def along(vector: Value, axis: int, rank: int) -> Value:
     return reshaped(vector, tuple(vector.shape[0] if a == axis else ONE for a in range(rank)))
 
 
+def positions(size: Expression, axis: int, rank: int) -> Value:
+    """`arange(size)` along one of `rank` axes."""
+    return along(Position(INT64, (size,)), axis, rank)
+
+
 def _reshape(trace: Trace, x: Value, /, shape: Shape) -> Value:
     given = [size for size in shape if size.constant != -1]
     if len(given) < len(shape) - 1:
@@ -122,8 +127,8 @@ def _roll(trace: Trace, x: Value, /, shift: Expression, axis: int | None = None)
         return reshaped(_roll(trace, ravel(trace, x), shift, 0), x.shape)
     axis = axis_of(axis, x.rank)
     size = x.shape[axis]
-    positions = Position(INT64, (size,)), count(-shift % maximum(size, 1)), count(size)
-    ids = along(Apply(INT64, (size,), "({0} + {1}) % {2}", positions), 0, x.rank - axis)
+    operands = Position(INT64, (size,)), count(-shift % maximum(size, 1)), count(size)
+    ids = along(Apply(INT64, (size,), "({0} + {1}) % {2}", operands), 0, x.rank - axis)
     return gathered(x, axis, ids, x.shape)
 
 
@@ -144,7 +149,7 @@ def eye(
     dtype: DType = FLOAT64,
 ) -> Value:
     n, m = checked_sizes(trace, (n, m or n))
-    rows = apply(trace, "add", along(Position(INT64, (n,)), 0, 2), count(k))
+    rows = apply(trace, "add", positions(n, 0, 2), count(k))
     return cast(trace, apply(trace, "equal", rows, Position(INT64, (m,))), dtype)
 
 

@@ -74,17 +74,6 @@ class Kept(NamedTuple):
 Node: TypeAlias = Stage | Nest | Kept
 
 
-def bodies_of(step: Step) -> tuple[tuple[Step, ...], ...]:
-    match step:
-        case RepeatStep() | WhileStep():
-            return (step.steps,)
-        case IfStep():
-            return step.steps, step.otherwise
-        case ChoiceStep():
-            return step.options
-    return ()
-
-
 def with_bodies(step: Step, bodies: Iterable[Sequence[Step]]) -> Step:
     filled = tuple(map(tuple, bodies))
     match step:

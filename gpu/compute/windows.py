@@ -14,7 +14,7 @@ import numpy as np
 from gpu.compute.collectives import accumulator, as_factor, reduced
 from gpu.compute.elementwise import WHERE, apply, cast, converted, loop_types, same_size
 from gpu.compute.forms import NARROW
-from gpu.compute.shaping import SHAPING, Axes, along
+from gpu.compute.shaping import SHAPING, Axes, along, positions
 from gpu.compute.sizes import elements
 from gpu.compute.syntax import LoweringError
 from gpu.compute.trace import Trace, stored_order
@@ -71,7 +71,7 @@ def windows(
         shape[axis] = (length + before + after - span) // step + 1
     picks, tests = [Pick(axis) for axis in range(x.rank)], []
     for own, (axis, _, step, (before, after), gap, apart) in enumerate(sides, x.rank):
-        starts, offsets = (along(Position(INT64, (shape[a],)), a, len(shape)) for a in (axis, own))
+        starts, offsets = (positions(shape[a], a, len(shape)) for a in (axis, own))
         extent = tuple(size if a in (axis, own) else ONE for a, size in enumerate(shape))
         template = f"{{0}} * {step} + {{1}} * {gap} - {{2}}"
         ids: Value = Apply(INT64, extent, template, (starts, offsets, count(before)))
@@ -276,7 +276,7 @@ def adaptive_mean(trace: Trace, x: Value, sizes: Shape) -> Value:
             *result.shape[axis + 1 :],
             cdiv(size, maximum(parts, 1)) + 1,
         )
-        numbers = along(Position(INT64, (parts,)), axis, len(shape)), count(size), count(parts)
+        numbers = positions(parts, axis, len(shape)), count(size), count(parts)
         start = Apply(INT64, numbers[0].shape, "{0} * {1} / {2}", numbers)
         end = Apply(INT64, start.shape, "(({0} + 1) * {1} + {2} - 1) / {2}", numbers)
         at = apply(trace, "add", start, Position(INT64, shape[-1:]))

@@ -336,17 +336,23 @@ def loop_limit(step: WhileStep) -> Alarm:
     return Alarm(Code.LoopLimit.name, step.label, detail, {"limit": limit})
 
 
+def bodies_of(step: Step) -> tuple[tuple[Step, ...], ...]:
+    match step:
+        case RepeatStep() | WhileStep():
+            return (step.steps,)
+        case IfStep():
+            return step.steps, step.otherwise
+        case ChoiceStep():
+            return step.options
+    return ()
+
+
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
     """Every step, nested ones too, in document order."""
     for step in steps:
         yield step
-        if isinstance(step, RepeatStep | WhileStep | IfStep):
-            yield from walk(step.steps)
-        if isinstance(step, IfStep):
-            yield from walk(step.otherwise)
-        if isinstance(step, ChoiceStep):
-            for option in step.options:
-                yield from walk(option)
+        for body in bodies_of(step):
+            yield from walk(body)
 
 
 def references_in(arguments: Iterable[Argument]) -> Iterator[Reference]:

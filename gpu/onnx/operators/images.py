@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from gpu.compute import resampling, views
-from gpu.compute.shaping import along, swapaxes
+from gpu.compute.shaping import along, positions, swapaxes
 from gpu.compute.values import INT64, Position, Value
 from gpu.compute.views import axes_of, reshaped
 from gpu.onnx.call import Call, Listed, Operators
-from gpu.onnx.operators.shapes import positions
 from gpu.onnx.refusals import Unsupported
 from gpu.pipeline.expressions import ZERO, Expression, integer, maximum
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from gpu.compute import gathering, sorting, views
 from gpu.compute.elementwise import same_size
-from gpu.compute.shaping import along, expand_dims
+from gpu.compute.shaping import along, expand_dims, positions
 from gpu.compute.sizes import elements
 from gpu.compute.values import INT64, Apply, KeyedScan, Load, Value, count
 from gpu.compute.views import Slice, axis_of, checked_ids, reshaped
 from gpu.onnx.bags import BAGS
 from gpu.onnx.call import Call, Operators
-from gpu.onnx.operators.shapes import JOINED, part, positions
+from gpu.onnx.operators.shapes import JOINED, part
 from gpu.onnx.ranges import ramp_of, sliced, unflattened
 from gpu.pipeline.expressions import ONE, ZERO
 

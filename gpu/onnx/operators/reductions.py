@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from gpu.compute import resampling
+from gpu.compute.shaping import positions
 from gpu.compute.values import BOOL, Apply, Value
 from gpu.compute.views import axes_of, axis_of, reshaped
 from gpu.onnx.call import ROUNDED, Call, Listed, Operators
-from gpu.onnx.operators.shapes import part, positions
+from gpu.onnx.operators.shapes import part
 from gpu.pipeline.expressions import ONE, ZERO
 from gpu.pipeline.types import INTEGER_RANGES, is_float
 

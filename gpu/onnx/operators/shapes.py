@@ -11,7 +11,7 @@ import numpy as np
 from gpu.compiler.graph import Weight
 from gpu.compute import resampling, views
 from gpu.compute.elementwise import broadcast
-from gpu.compute.shaping import along, expand_dims, transpose
+from gpu.compute.shaping import expand_dims, transpose
 from gpu.compute.sizes import at_least_zero, elements, quotient, ratio
 from gpu.compute.values import FLOAT32, INT64, Apply, Pick, Position, Value, View
 from gpu.compute.views import Slice, axes_of, axis_of, reshaped, stretched
@@ -33,11 +33,6 @@ def part(x: Value, axis: int, start: Expression, size: Expression) -> Value:
     """A slice that is known to lie inside the axis."""
     picks = tuple(Pick(other, start if other == axis else ZERO) for other in range(x.rank))
     return View(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :]), x, picks)
-
-
-def positions(size: Expression, axis: int, rank: int) -> Value:
-    """`arange(size)` along one of `rank` axes."""
-    return along(Position(INT64, (size,)), axis, rank)
 
 
 def _constant(

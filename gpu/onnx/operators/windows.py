@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu.compute import windows
-from gpu.compute.shaping import Axes, along
+from gpu.compute.shaping import Axes, along, positions
 from gpu.compute.sizes import elements, strides
 from gpu.compute.values import FLOAT16, FLOAT32, Value, number, permuted
 from gpu.compute.views import reshaped
 from gpu.compute.windows import Pads
 from gpu.onnx.call import Call, Operators
-from gpu.onnx.operators.shapes import positions
 from gpu.onnx.refusals import Unsupported
 from gpu.pipeline.expressions import ONE, ZERO, Expression, cdiv, integer, maximum
 from gpu.pipeline.model import Shape
