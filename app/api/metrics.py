@@ -101,7 +101,7 @@ class Metrics(Collector):
             stats = pipeline.counters
             below = list(accumulate(stats.latency))
             buckets = [(str(2**bits / 1e9), below[bits]) for bits in _LATENCY_BITS]
-            total = (stats.queue_ns + stats.run_ns) / 1e9
+            total = stats.total_ns / 1e9
             histogram.add_metric([pipeline.name], [*buckets, ("+Inf", below[-1])], total)
         return histogram
 

@@ -42,6 +42,7 @@ class PipelineStats(BaseModel):
     failures: int = 0
     queue_ns: int = 0
     run_ns: int = 0
+    total_ns: int = 0
 
 
 class Pipeline(BaseModel):

@@ -22,6 +22,8 @@ class Counters:
     failures: int = 0
     queue_ns: int = 0
     run_ns: int = 0
+    total_ns: int = 0
+    """With the way back from the worker, and the commit."""
     latency: list[int] = field(default_factory=lambda: [0] * 64)
     """Replays by the bit length of their nanoseconds."""
 

@@ -53,6 +53,7 @@ class Replay(Struct, frozen=True, eq=False):
             counters.replays += 1
             counters.queue_ns += (queue_ns := outcome.launched - self.arrived)
             counters.run_ns += outcome.run_ns
+            counters.total_ns += elapsed
             counters.latency[elapsed.bit_length()] += 1
             answer = Result(
                 outcome.outputs,

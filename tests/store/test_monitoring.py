@@ -118,6 +118,9 @@ def test_metrics_count_what_happened(server):
     }
     slowest = min(bound for bound, count in buckets.items() if count == 4)
     assert slowest / 2 <= gain("replay_seconds_sum", name) <= 4 * slowest
+    stats = server.get(f"/v1/pipelines/{name}")["stats"]
+    assert gain("replay_seconds_sum", name) == stats["total_ns"] / 1e9
+    assert stats["total_ns"] > stats["queue_ns"] + stats["run_ns"]
 
 
 def test_alerts_manifests_and_the_manual_name_metrics_that_exist(server):

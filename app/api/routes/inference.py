@@ -148,7 +148,7 @@ def _statistics(pipeline: schemas.Pipeline) -> schemas.ModelStatistics:
     """Uploads and downloads are nodes of the graph, so their time is part of `compute_infer`."""
     stats, count = pipeline.stats, pipeline.stats.replays
     durations = {
-        "success": (count, stats.queue_ns + stats.run_ns),
+        "success": (count, stats.total_ns),
         "fail": (stats.failures, 0),
         "queue": (count, stats.queue_ns),
         "compute_input": (count, 0),

@@ -133,6 +133,7 @@ def describe(shared: Context, stored: StoredPipeline) -> schemas.Pipeline:
             failures=counters.failures,
             queue_ns=counters.queue_ns,
             run_ns=counters.run_ns,
+            total_ns=counters.total_ns,
         )
     return schemas.Pipeline(**stored._asdict(), onnx_inputs=added, isolated=isolated, stats=stats)
 
