@@ -211,9 +211,13 @@ def test_an_open_card_follows_a_replay_a_replace_and_a_delete(server, page):
 def test_a_repeat_is_folded_to_the_round_that_failed(server, page):
     inner = {"repeat": 2, "steps": [launch("add")]}
     loop = {"repeat": "n", "as": "i", "steps": [inner, launch("check", "i")]}
+    # The failure is picked before the page's counters have heard of the capture.
+    page.route(re.compile("/v1/devices"), lambda route: route.abort())
+    expect(page.locator("#health")).to_have_text("Unreachable")
     name = server.submit(LOOPS | {"steps": [loop, inner]})
     open_failure(page, server.post(name, {"x": [0] * 700}))
     expect(page.locator(".node.kernel > text:first-of-type")).to_have_text(["add", "check", "add"])
+    page.unroute_all()
     repeats = page.locator(".repeat > text")
     expect(repeats).to_contain_text(["700", "round 617", "2", "/steps/0/steps/0", "2", "/steps/1"])
     expect(page.locator(".failing")).to_have_text(re.compile("check.*failed", re.S))

@@ -47,7 +47,7 @@ export class Cards {
       const picked = await this.#read(pipeline, version, failure);
       if (!picked) return;
       const before = this.#picked;
-      this.#picked = { ...picked, captures: statsOf(picked.name)?.captures };
+      this.#picked = picked;
       this.#seen = signature();
       this.#show(before);
       if (this.wantsView) bringIntoView(byId("cards"));
@@ -72,7 +72,9 @@ export class Cards {
       }
       const { document, dims } =
         found.path === this.#picked.path ? this.#picked : await get(found.path);
-      return { ...found, versions, document, dims };
+      // Not the polled count: on a stale 0, a failure's card would capture another shape.
+      const { captures } = (await get("v1/stats")).pipelines.find((it) => it.name === name) ?? {};
+      return { ...found, versions, document, dims, captures };
     } catch (error) {
       // A refusal is not asked for again, since each would go into the failure log.
       if (!error.status || error.status === 401) throw error;
