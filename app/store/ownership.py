@@ -95,9 +95,11 @@ class Ownership:
             elif rival.url != self._url():
                 raise Elsewhere(pipeline, rival.url, rival.gone)
             else:  # a process that had our address before us
+                beat = rival.beat
                 with suppress(TimeoutError):
                     await asyncio.wait_for(rival.gone.wait(), 2 * self._lease)
-                if not rival.gone.is_set():
+                # Time alone proves nothing: on a slow database, the looks take longer.
+                if not rival.gone.is_set() and (rival.beat != beat or self._lookout.failing):
                     raise self._shadowed(pipeline)
 
     def doubt(self, pipeline: str) -> None:

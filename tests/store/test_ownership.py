@@ -7,6 +7,7 @@ import pytest
 
 from app.store import checkpoints, sessions
 from app.store.checkpoints import Checkpoint
+from app.store.database import Database
 from app.store.ownership import Elsewhere
 from app.wire.replay import MAX_SESSION_NAME
 from gpu.errors import Code, Failure
@@ -255,7 +256,13 @@ async def test_an_outage_longer_than_the_lease_deposes_nobody(owner, start, post
 
 
 @on_postgres
-async def test_a_replica_waits_out_the_process_that_had_its_address(owner):
+@pytest.mark.parametrize("latency", [0, LEASE / 10])
+async def test_a_replica_waits_out_the_process_that_had_its_address(owner, latency, monkeypatch):
+    async def slowly(*arguments, read=Database.read, **keywords):
+        await asyncio.sleep(latency)
+        return await read(*arguments, **keywords)
+
+    monkeypatch.setattr(Database, "read", slowly)
     dead, old = await owner(lease=LEASE)
     await pause(dead)
     await owner(lease=LEASE)

@@ -85,10 +85,8 @@ def test_state_that_the_disk_cannot_hold_is_refused_at_once(server):
 
 @pytest.mark.parametrize("outage", ["short", "longer than the drain"])
 def test_a_shutdown_during_an_outage_of_the_database_loses_nothing(serve, postgres, outage):
-    drain = 30 if outage == "short" else 0.2
-    server = serve(
-        "--drain-timeout", drain, "--lease", 1, env={"GRAPHREEL_DATABASE": postgres.new_database()}
-    )
+    drain = {} if outage == "short" else {"GRAPHREEL_DRAIN_TIMEOUT": "0.2"}
+    server = serve("--lease", 1, env={"GRAPHREEL_DATABASE": postgres.new_database(), **drain})
     server.submit(COUNTER)
     assert count(server) == 1
     with postgres.down():
@@ -101,6 +99,8 @@ def test_a_shutdown_during_an_outage_of_the_database_loses_nothing(serve, postgr
     server.stop()
     if outage == "short":
         shutil.rmtree(server.folder / "data/state")
+    else:  # It would also cut short the wait for the old process's lease.
+        del server.env["GRAPHREEL_DRAIN_TIMEOUT"]
     assert count(server.start()) == 2
 
 
