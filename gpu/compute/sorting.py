@@ -21,9 +21,12 @@ class Top(NamedTuple):
     indices: Value
 
 
-def _ranked(trace: Trace, x: Value, axis: int, kept: Expression | None, descending: bool) -> Top:
-    """The first `kept` along an axis, or all."""
-    axis = axis_of(axis, x.rank)
+def _ranked(
+    trace: Trace, x: Value, axis: int | None, kept: Expression | None, descending: bool
+) -> Top:
+    """The first `kept` along an axis, or all. With no axis, of all elements."""
+    x = ravel(trace, x) if axis is None else x
+    axis = axis_of(axis or 0, x.rank)
     x = trace.settle(x)
     shape = (*x.shape[:axis], kept or x.shape[axis], *x.shape[axis + 1 :])
     order = trace.spill(
@@ -54,9 +57,7 @@ def sort(
     descending: bool = False,
     stable: bool = True,
 ) -> Value:
-    return _ranked(
-        trace, ravel(trace, x) if axis is None else x, axis or 0, None, descending
-    ).values
+    return _ranked(trace, x, axis, None, descending).values
 
 
 def argsort(
@@ -68,9 +69,7 @@ def argsort(
     descending: bool = False,
     stable: bool = True,
 ) -> Value:
-    return _ranked(
-        trace, ravel(trace, x) if axis is None else x, axis or 0, None, descending
-    ).indices
+    return _ranked(trace, x, axis, None, descending).indices
 
 
 def searchsorted(trace: Trace, a: Value, v: Value, /, side: str = "left") -> Value:
