@@ -121,6 +121,17 @@ class Server:
         assert response.status_code in (200, 201), response.text
         return response.json()["name"]
 
+    def upload(self, content):
+        """Stores a blob that must be accepted, and returns its digest."""
+        response = self.http.post("/v1/blobs", content=content)
+        assert response.status_code in (200, 201), response.text
+        return response.json()["digest"]
+
+    def inject(self, stage, cuda="CUDA_ERROR_INVALID_VALUE", times=1):
+        """Makes a stage's next driver calls fail. It needs --allow-faults."""
+        fault = {"stage": stage, "cuda": cuda, "times": times}
+        self.http.post("/v1/faults", json=fault).raise_for_status()
+
     def post(self, name, inputs=None, **options):
         """A replay's response, good or bad. Inputs may be NumPy arrays."""
         plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in (inputs or {}).items()}

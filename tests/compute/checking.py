@@ -46,12 +46,6 @@ def replay(server, name, inputs, **options):
     return read_tensors(response.content)
 
 
-def upload(server, array):
-    response = server.http.post("/v1/blobs", content=array.tobytes())
-    assert response.status_code in (200, 201), response.text
-    return response.json()["digest"]
-
-
 def sample(rng, dtype, shape, wild=False):
     """Small values. Wild ones include each type's edges: NaN, infinities, the extreme integers."""
     if dtype.kind == "b":
@@ -123,7 +117,7 @@ def check(
     rng, name = np.random.default_rng(seed), None
     stored = request(rng, constants or {}, {}, wild, whole)
     sections["constants"] = {
-        key: {"type": constants[key], "blob": upload(server, value)}
+        key: {"type": constants[key], "blob": server.upload(value.tobytes())}
         for key, value in stored.items()
     }
     for given in requests:

@@ -9,7 +9,7 @@ from bench.models import workloads
 from bench.models.inspection import facts_of, program_of
 from bench.models.race import WrongAnswer, check, drawn
 from gpu.devices import select_devices
-from tests.compute.checking import replay, upload
+from tests.compute.checking import replay
 from tests.compute.reference import evaluate
 
 
@@ -52,7 +52,7 @@ def test_the_encoder_gives_numpys_answers(server):
     model = workloads.encoder(layers=2, width=128, heads=4, words=1000)
     weights = drawn(model.constants, 0)
     constants = {
-        name: {"type": each.type, "blob": upload(server, weights[name])}
+        name: {"type": each.type, "blob": server.upload(weights[name].tobytes())}
         for name, each in model.constants.items()
     }
     name = server.submit(model.document | {"constants": constants})

@@ -14,16 +14,11 @@ ERRORS = [
 ]
 
 
-def inject(server, stage, error, times=1):
-    fault = {"stage": stage, "cuda": error, "times": times}
-    server.http.post("/v1/faults", json=fault).raise_for_status()
-
-
 def test_the_replay_runs_again_and_the_operator_hears_of_it(serve):
     server = serve("--allow-faults")
     name = server.submit(COUNTER)
     for turn, error in enumerate(ERRORS, 1):
-        inject(server, "sync" if turn % 2 else "launch", error)
+        server.inject("sync" if turn % 2 else "launch", error)
         assert server.replay(name)["outputs"] == {"seen": [turn]}
         assert (server.device()["faults"], server.device()["worker"]["restarts"]) == (turn, turn)
     assert not server.get(f"/v1/pipelines/{name}")["isolated"]
@@ -39,7 +34,7 @@ def test_a_device_that_keeps_failing_is_blamed_and_not_the_pipeline(serve, mode)
     server = serve("--allow-faults")
     name = server.submit(AXPY)
     for _ in range(3 if mode == "eager" else 1):
-        inject(server, "launch", ERRORS[0], times=5)
+        server.inject("launch", ERRORS[0], times=5)
         failure = problem(server.post(name, {"x": [1]}, mode=mode), "CudaDriver")
         assert (failure["status"], failure["retryable"]) == (500, True)
     assert not server.get(f"/v1/pipelines/{name}")["isolated"]
@@ -49,7 +44,7 @@ def test_a_device_that_keeps_failing_is_blamed_and_not_the_pipeline(serve, mode)
 def test_another_device_takes_over(serve):
     server = serve("--allow-faults", "--device", "software", "--device", "software")
     name = server.submit(AXPY)
-    inject(server, "sync", ERRORS[0])
+    server.inject("sync", ERRORS[0])
     assert server.replay(name, {"x": [1]})["outputs"] == {"y": [3]}
     eventually(lambda: all(each["worker"]["pid"] for each in server.get("/v1/devices")["devices"]))
     assert server.replay(name, {"x": [1, 2]})["outputs"] == {"y": [3, 5]}
@@ -58,6 +53,6 @@ def test_another_device_takes_over(serve):
 
 
 def test_a_submit_is_done_again_too(server):
-    inject(server, "instantiate", ERRORS[0])
+    server.inject("instantiate", ERRORS[0])
     name = server.submit(named(COUNTER, "built-twice"))
     assert server.replay(name)["outputs"] == {"seen": [1]}

@@ -19,11 +19,6 @@ def own(tmp_path_factory):
         yield own
 
 
-def inject(server, stage, cuda=INVALID, times=1):
-    fault = {"stage": stage, "cuda": cuda, "times": times}
-    server.http.post("/v1/faults", json=fault).raise_for_status()
-
-
 def holdings(server):
     device = server.device()
     return device["memory"]["used"], device["pinned"], device["graphs"]
@@ -49,7 +44,7 @@ def assert_listed(server, failure):
 )
 def test_a_failed_submit_leaves_nothing_behind(own, stage, code, call, document):
     document, before = named(document, f"at-{stage}"), holdings(own)
-    inject(own, stage)
+    own.inject(stage)
     failure = problem(own.http.post("/v1/pipelines", json=document), code)
     assert (failure["status"], failure["stage"]) == (500, stage)
     assert (failure["cuda"]["code"], failure["cuda"]["name"]) == (1, INVALID)
@@ -74,7 +69,7 @@ def test_a_failed_submit_leaves_nothing_behind(own, stage, code, call, document)
 def test_a_failed_capture_for_a_request_leaves_nothing_behind(own, stage, code, n):
     name = own.submit(AXPY)
     before = holdings(own)
-    inject(own, stage)
+    own.inject(stage)
     assert_listed(own, problem(own.post(name, {"x": [1] * n}), code))
     assert holdings(own) == before
     reply = own.replay(name, {"x": [1] * n})
@@ -94,7 +89,7 @@ def test_a_failed_replay_keeps_its_worker_and_its_state(own, stage, code, mode):
     name = own.submit(named(COUNTER, f"{stage}-{mode}"))
     own.replay(name, mode=mode)
     before = holdings(own), own.device()["worker"]
-    inject(own, stage)
+    own.inject(stage)
     failure = problem(own.post(name, mode=mode), code)
     assert (failure["status"], failure["cuda"]["name"]) == (500, INVALID)
     assert_listed(own, failure)
@@ -114,7 +109,7 @@ def test_a_kernel_out_of_bounds_means_a_new_worker(own):
 
 
 def test_a_sticky_error_while_building_is_that_stages_failure(own):
-    inject(own, "instantiate", "CUDA_ERROR_ILLEGAL_ADDRESS")
+    own.inject("instantiate", "CUDA_ERROR_ILLEGAL_ADDRESS")
     document = named(SINNER, "sticky-build")
     problem(own.http.post("/v1/pipelines", json=document), "GraphInstantiate")
     assert own.replay(own.submit(document), {"x": [1]})["outputs"] == {"y": [4]}
@@ -138,16 +133,16 @@ def test_past_the_memory_limit(own):
 def test_the_drivers_out_of_memory_is_tried_again_after_evicting(own, stage):
     own.replay(own.submit(AXPY), {"x": [1]})
     evictions = own.device()["evictions"]
-    inject(own, stage, "CUDA_ERROR_OUT_OF_MEMORY", times=2)
+    own.inject(stage, "CUDA_ERROR_OUT_OF_MEMORY", times=2)
     document = named(SINNER, f"starved-{stage}")
     assert problem(own.http.post("/v1/pipelines", json=document), "OutOfMemory")["stage"] == stage
     assert own.device()["evictions"] > evictions
 
-    inject(own, stage, "CUDA_ERROR_OUT_OF_MEMORY")
+    own.inject(stage, "CUDA_ERROR_OUT_OF_MEMORY")
     assert own.replay(own.submit(document), {"x": [1]})["outputs"] == {"y": [4]}
 
 
 def test_a_launch_that_the_driver_refuses_does_not_blame_the_kernel(own):
-    inject(own, "launch", "CUDA_ERROR_NOT_PERMITTED")
+    own.inject("launch", "CUDA_ERROR_NOT_PERMITTED")
     failure = problem(own.post(own.submit(AXPY), {"x": [1]}), "GraphLaunch")
     assert "driver" in failure["hint"], "nothing is wrong with the kernel"

@@ -16,7 +16,7 @@ def model_of(graph, opset=20, functions=""):
 
 def upload(server, model):
     content = model if isinstance(model, bytes) else model.SerializeToString()
-    return server.http.post("/v1/blobs", content=content).json()["digest"]
+    return server.upload(content)
 
 
 def alone(server, model, **members):

@@ -158,7 +158,7 @@ def _run_pack(server, cases):
     )
     graph = helper.make_graph(next(parts), "pack", *parts)
     model = helper.make_model(graph, opset_imports=cases[0].model.opset_import)
-    digest = server.http.post("/v1/blobs", content=model.SerializeToString()).json()["digest"]
+    digest = server.upload(model.SerializeToString())
     response = server.http.post("/v1/pipelines", json={"steps": [{"onnx": digest}]})
     if response.is_success:
         path = f"/v1/pipelines/{response.json()['name']}"

@@ -192,10 +192,7 @@ def test_a_written_constant_is_fresh_in_every_replay(run):
 def test_constants_and_state_from_blobs(server, run):
     layers = np.arange(12, dtype=np.int32).reshape(3, 2, 2)
     packed = save({f"h.{i}.w": layer for i, layer in enumerate(layers)})
-    keyed, raw = (
-        server.http.post("/v1/blobs", content=content).json()["digest"]
-        for content in (packed, layers.tobytes())
-    )
+    keyed, raw = (server.upload(content) for content in (packed, layers.tobytes()))
     document = {
         "constants": {
             "stacked": {"blob": keyed, "key": "h.{}.w", "stack": 3},

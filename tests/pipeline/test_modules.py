@@ -65,10 +65,6 @@ def fatbin(*options, ptx=None, cubins=()):
     return bytes(data)
 
 
-def upload(server, data):
-    return server.http.post("/v1/blobs", content=data).json()["digest"]
-
-
 def test_a_step_names_its_module_only_where_it_must(server, scale):
     modules = {
         "ten": {"source": adding("N"), "defines": {"N": 10}},
@@ -111,7 +107,7 @@ def test_a_fatbin_runs(server, scale, options):
     )
     step = {"kernel": APPLY, "args": ["x", "y", 3.0]}
     members = {"constants": {"half": {"type": "float32", "fill": 0.5}}, "symbols": {"bias": "half"}}
-    modules = {"c": {"cubin": upload(server, data)}}
+    modules = {"c": {"cubin": server.upload(data)}}
     assert result(server, document(step, modules=modules, **members)) == [6.5, 3.5]
 
 

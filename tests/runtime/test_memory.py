@@ -100,7 +100,7 @@ def test_a_blob_is_on_the_device_once_and_leaves_with_its_last_user(h100):
         constants = {
             name: {
                 "type": f"float32[{len(array)}]",
-                "blob": h100.http.post("/v1/blobs", content=array.tobytes()).json()["digest"],
+                "blob": h100.upload(array.tobytes()),
             }
             for name, array in arrays.items()
         }

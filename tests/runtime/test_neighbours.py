@@ -100,7 +100,7 @@ def address_space(pid):
 def test_a_worker_that_runs_out_of_addresses_or_descriptors_says_so(serve):
     server = serve()
     slow, pid = server.submit(SLOW), server.device()["worker"]["pid"]
-    blob = server.http.post("/v1/blobs", content=bytes(4)).json()["digest"]
+    blob = server.upload(bytes(4))
     with_blob = {**AXPY, "constants": {"c": {"type": "int32[1]", "blob": blob}}}
 
     with limited(pid, resource.RLIMIT_AS, address_space(pid) + (200 << 20)):

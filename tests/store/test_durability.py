@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.deploy.programs import free_ports
-from tests.harness import AXPY, eventually, problem
+from tests.harness import AXPY, eventually, limited, problem
 from tests.store.traffic import COUNTER, ROUNDS, Stepper, Submitter, Traffic
 
 
@@ -48,23 +48,21 @@ def test_a_full_disk_gives_io_while_replays_go_on(serve):
     server.replay("old", {"x": [0]})
     server.replay("counter")
 
-    limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
-    refusals = [
-        problem(server.http.post("/v1/pipelines", json=AXPY | {"name": "new"}), "Io"),
-        problem(server.http.post("/v1/blobs", content=b"weights"), "Io"),
-        problem(server.post("counter", session="new"), "Io"),
-    ]
-    assert server.replay("old", {"x": [1]})["outputs"] == {"y": [3]}
-    assert server.replay("counter")["outputs"] == {"now": [2]}
-    problem(server.http.get("/v1/pipelines/new"), "NotFound")
+    with limited(server.process.pid, resource.RLIMIT_FSIZE, 0):
+        refusals = [
+            problem(server.http.post("/v1/pipelines", json=AXPY | {"name": "new"}), "Io"),
+            problem(server.http.post("/v1/blobs", content=b"weights"), "Io"),
+            problem(server.post("counter", session="new"), "Io"),
+        ]
+        assert server.replay("old", {"x": [1]})["outputs"] == {"y": [3]}
+        assert server.replay("counter")["outputs"] == {"now": [2]}
+        problem(server.http.get("/v1/pipelines/new"), "NotFound")
 
-    def listed():
-        return [f["failure_id"] for f in reversed(server.get("/v1/failures")["failures"])]
+        def listed():
+            return [f["failure_id"] for f in reversed(server.get("/v1/failures")["failures"])]
 
-    assert listed() == [refusal["failure_id"] for refusal in refusals]
+        assert listed() == [refusal["failure_id"] for refusal in refusals]
 
-    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
     server.submit(AXPY | {"name": "new"})
     eventually(lambda: "graphreel_failures_unstored 0.0" in server.http.get("/metrics").text)
     server.stop(signal.SIGKILL)
@@ -76,7 +74,7 @@ def test_a_full_disk_gives_io_while_replays_go_on(serve):
 @pytest.mark.parametrize("lost", ["worker", "server"])
 def test_a_damaged_blob_is_never_loaded_and_an_upload_mends_it(serve, lost):
     server, weights = serve(), np.int32([1, 2, 3]).tobytes()
-    digest = server.http.post("/v1/blobs", content=weights).json()["digest"]
+    digest = server.upload(weights)
     constants = {"x": {"type": "int32[3]", "blob": digest}}
     steps = [{"copy": "x", "to": "y"}]
     name = server.submit({"constants": constants, "outputs": {"y": "int32[3]"}, "steps": steps})

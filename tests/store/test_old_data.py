@@ -19,7 +19,7 @@ WEIGHTS = np.float32([1, 2, 3])
 def write_data_directory(destination):
     with TemporaryDirectory() as folder:
         with Server(folder) as server:
-            digest = server.http.post("/v1/blobs", content=WEIGHTS.tobytes()).json()["digest"]
+            digest = server.upload(WEIGHTS.tobytes())
             weighted = {
                 "name": "weighted",
                 "inputs": {"a": "float32"},
